@@ -1,0 +1,1 @@
+"""What every binding shares: the world, process sets, settings and operations on buffers."""

@@ -1,0 +1,17 @@
+"""The exceptions that Roundel defines. They keep Horovod's names, because scripts catch them."""
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective operation failed: the ranks disagreed, or a peer is gone."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """The set of hosts changed. With `skip_sync`, the ranks that remain already agree."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Never raised, as Roundel isn't built against a framework. Scripts may still catch it."""

@@ -1,0 +1,102 @@
+"""Settings from the environment. `ROUNDEL_X` and `HOROVOD_X` mean the same; the first wins."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+PREFIXES = ("ROUNDEL_", "HOROVOD_")
+LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class SettingError(ValueError):
+    """A variable has a value that can't be used. The message is one line and names it."""
+
+
+class Variables:
+    """Typed access to the variables of one environment, by their names without a prefix."""
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        self._environ = environ
+
+    def text(self, name: str) -> str | None:
+        """The value, or None when the variable is unset or blank."""
+        variable = self._spelling(name)
+        return self._environ[variable].strip() if variable else None
+
+    def number(self, name: str, default: float) -> float:
+        text = self.text(name)
+        if text is None:
+            return default
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise self.error(name, "a number, 0 or more")
+        return value
+
+    def integer(self, name: str, default: int) -> int:
+        text = self.text(name)
+        if text is None:
+            return default
+        if not (text.isascii() and text.isdigit() and len(text) < 19):
+            raise self.error(name, "a whole number, 0 or more")
+        return int(text)
+
+    def switch(self, name: str) -> bool:
+        text = self.text(name) or "0"
+        try:
+            return _SWITCH_WORDS[text.lower()] if text.isalpha() else int(text) > 0
+        except (KeyError, ValueError):
+            raise self.error(name, "1 or 0") from None
+
+    def choice(self, name: str, choices: tuple[str, ...], default: str) -> str:
+        value = (self.text(name) or default).upper()
+        if value not in choices:
+            raise self.error(name, "one of " + ", ".join(choices))
+        return value
+
+    def error(self, name: str, expected: str) -> SettingError:
+        return SettingError(f"{self._spelling(name)} must be {expected}, not {self.text(name)!r}.")
+
+    def _spelling(self, name: str) -> str | None:
+        spellings = (prefix + name for prefix in PREFIXES)
+        return next((each for each in spellings if self._environ.get(each, "").strip()), None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What each `init` reads. Times are in seconds, and 0 means never."""
+
+    start_timeout_s: float
+    hold_s: float
+    stall_warning_s: float
+    stall_shutdown_s: float
+    timeline: str | None
+    timeline_marks_cycles: bool
+    log_level: str
+    log_hides_time: bool
+    check: bool
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        """Raises SettingError for the first value that makes no sense."""
+        variables = Variables(environ)
+        stall_warning_s = variables.number("STALL_CHECK_TIME_SECONDS", 60)
+        stall_shutdown_s = variables.number("STALL_SHUTDOWN_TIME_SECONDS", 0)
+        if variables.switch("STALL_CHECK_DISABLE"):
+            stall_warning_s = stall_shutdown_s = 0
+        timeline = variables.text("TIMELINE")
+        return cls(
+            start_timeout_s=variables.number("START_TIMEOUT", 600),
+            hold_s=variables.number("CYCLE_TIME", 0) / 1000,
+            stall_warning_s=stall_warning_s,
+            stall_shutdown_s=stall_shutdown_s if stall_shutdown_s >= stall_warning_s else 0,
+            timeline=None if timeline == "DYNAMIC" else timeline,
+            timeline_marks_cycles=variables.switch("TIMELINE_MARK_CYCLES"),
+            log_level=variables.choice("LOG_LEVEL", LOG_LEVELS, "WARNING"),
+            log_hides_time=variables.switch("LOG_HIDE_TIME"),
+            check=variables.switch("CHECK"),
+        )
