@@ -1,0 +1,6 @@
+"""Data-parallel training for TensorFlow, Keras, PyTorch and JAX.
+
+Import the binding of your framework, such as `roundel.torch`. This module loads no framework.
+"""
+
+__version__ = "0.1.0"

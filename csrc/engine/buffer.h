@@ -1,0 +1,42 @@
+// Memory that belongs to someone else, described by address, dtype, shape and strides.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace roundel {
+
+using Shape = std::vector<int64_t>;
+
+size_t element_count(const Shape& shape);
+std::string to_text(const Shape& shape);
+
+struct Layout {
+  DType dtype = DType::kUInt8;
+  Shape shape;
+
+  size_t bytes() const { return element_count(shape) * size_of(dtype); }
+  // A scalar counts as one row.
+  int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
+  size_t row_bytes() const;
+  Layout with_rows(int64_t rows) const;
+};
+
+struct Buffer : Layout {
+  char* data = nullptr;
+  Shape strides;  // In bytes. Empty when the elements are contiguous in row-major order.
+
+  // Drops strides that say no more than "contiguous".
+  void simplify();
+  bool overlaps_itself() const;
+
+  // Offsets count bytes of the row-major order, and fall between elements.
+  void read(size_t offset, size_t bytes, char* to) const;
+  void write(size_t offset, size_t bytes, const char* from) const;
+};
+
+}  // namespace roundel

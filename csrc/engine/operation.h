@@ -1,0 +1,110 @@
+// One rank's part in one collective operation: what it asks for, and what comes back.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/buffer.h"
+
+namespace roundel {
+
+enum class Kind : uint8_t {
+  kAllreduce,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kReducescatter,
+  kSparseGather,  // An allgather to which a joined rank adds no rows, in place of failing it.
+  kBarrier,
+  kJoin,
+  kCompareWeights,
+  kAddProcessSet,
+  kRemoveProcessSet,
+  kShutdown,
+};
+constexpr int kKindCount = static_cast<int>(Kind::kShutdown) + 1;
+
+const char* name_of(Kind kind);
+inline bool moves_data(Kind kind) { return kind <= Kind::kSparseGather; }
+inline bool reduces(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
+inline bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kSparseGather; }
+
+// Each binding turns these into the exception types that Horovod's scripts expect.
+enum class Failure : uint8_t {
+  kNone,
+  kBadArgument,     // ValueError; TensorFlow's InvalidArgumentError
+  kPrecondition,    // Mismatch, join, no init. HorovodInternalError; FailedPreconditionError
+  kUnsupportedOp,   // A reducescatter that doesn't add. HorovodInternalError; AbortedError
+  kNotImplemented,  // NotImplementedError; UnimplementedError
+  kJobEnded,        // Shutdown, or a peer is gone. HorovodInternalError; UnknownError
+};
+
+struct Status {
+  Failure failure = Failure::kNone;
+  std::string message;
+
+  bool ok() const { return failure == Failure::kNone; }
+};
+
+// What a rank tells the others about its operation, besides the layouts of its tensors.
+struct Signature {
+  Kind kind = Kind::kAllreduce;
+  std::string name;  // Operations with no name pair up in sequence, per process set and kind.
+  int process_set = 0;
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1;
+  double postscale = 1;
+  int root = 0;               // A rank of the world.
+  bool on_device = false;     // The tensors were copied from an accelerator.
+  bool equal_shapes = false;  // Row counts must agree too, as XLA has fixed the output's shape.
+  std::string origin;         // The caller's "file:line", under `--check`.
+
+  // For messages: allreduce "fc1.weight"
+  std::string title() const;
+};
+
+struct Request : Signature {
+  // Several inputs make a group, which may mix dtypes.
+  std::vector<Buffer> inputs;
+  // Allreduce and broadcast only: one per input, possibly the input itself. When there are none,
+  // the engine calls Operation::allocate.
+  std::vector<Buffer> outputs;
+  // Alltoall: the splits, or none for equal shares. Adding a process set: its ranks, sorted.
+  // Removing one: its id.
+  std::optional<std::vector<int64_t>> numbers;
+  // A broadcast of a model's weights, after which the comparisons of weights start over.
+  bool sends_weights = false;
+  // Comparing weights: the name of each input.
+  std::vector<std::string> labels;
+};
+
+// The submitter fills in `request` and keeps its buffers alive until the operation is done.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  // Returns contiguous memory for output `index`, on any thread. Null fails the whole job, unless
+  // the layout has no bytes.
+  virtual char* allocate(size_t index, const Layout& layout) = 0;
+
+  bool done() const { return done_.load(); }
+
+  Request request;
+  // Runs exactly once after the operation is done, on any thread and with no lock held. After an
+  // error at submission it runs before Engine::submit returns.
+  std::function<void()> on_done;
+
+  // Valid once done.
+  Status status;
+  std::vector<int64_t> received_splits;
+  int value = 0;  // Join: the last rank to join. Adding a process set: its id.
+
+ private:
+  friend class Engine;
+  std::atomic<bool> done_{false};
+};
+
+}  // namespace roundel

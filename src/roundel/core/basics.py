@@ -1,0 +1,145 @@
+"""The names that every binding exports: `from roundel.core.basics import *`."""
+
+import os
+
+from roundel.core import world
+from roundel.core.errors import HorovodInternalError
+from roundel.core.lifecycle import add_process_set, init, remove_process_set, shutdown
+from roundel.core.process_set import ProcessSet, global_process_set
+from roundel.core.reduction import Adasum, Average, Max, Min, Product, Sum
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` has not been since."""
+    return world.current is not None
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return world.require().membership.rank
+
+
+def size() -> int:
+    """The number of ranks in the job."""
+    return world.require().membership.size
+
+
+def local_rank() -> int:
+    """This process's number among the ranks of its host."""
+    return world.require().membership.local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return world.require().membership.local_size
+
+
+def cross_rank() -> int:
+    """This process's number among the ranks that have its local rank."""
+    return world.require().membership.cross_rank
+
+
+def cross_size() -> int:
+    """The number of ranks that have this process's local rank."""
+    return world.require().membership.cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have equally many ranks."""
+    return world.require().membership.is_homogeneous
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Has rank 0 write a Chrome trace of the operations from now on."""
+    world.require().engine.start_timeline(os.fsencode(file_path), mark_cycles)
+
+
+def stop_timeline() -> None:
+    """Ends the trace and closes its file."""
+    world.require().engine.stop_timeline()
+
+
+def gloo_built() -> bool:
+    """True: scripts take it to mean that jobs run without MPI, and shared memory does that."""
+    return True
+
+
+def gloo_enabled() -> bool:
+    """True, as for `gloo_built`."""
+    return True
+
+
+def mpi_built() -> bool:
+    """False: this release has no MPI transport."""
+    return False
+
+
+def mpi_enabled() -> bool:
+    """False: this release has no MPI transport."""
+    return False
+
+
+def mpi_threads_supported() -> bool:
+    """Raises ValueError, because MPI is not enabled."""
+    raise ValueError("MPI is not enabled: this job runs on shared memory.")
+
+
+def nccl_built() -> int:
+    """0: this release has no NCCL transport."""
+    return 0
+
+
+def ddl_built() -> bool:
+    """False: IBM's DDL is not supported."""
+    return False
+
+
+def ccl_built() -> bool:
+    """False: this release has no oneCCL transport."""
+    return False
+
+
+def cuda_built() -> bool:
+    """False: CUDA tensors are exchanged through host memory."""
+    return False
+
+
+def rocm_built() -> bool:
+    """False: ROCm tensors are exchanged through host memory."""
+    return False

@@ -1,0 +1,45 @@
+"""Noticing that the ranks' weights have drifted apart. The engine keeps the schedule."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from roundel.core import world
+from roundel.core.buffers import Buffer
+from roundel.core.errors import HorovodInternalError
+from roundel.core.operations import Kind, start
+from roundel.core.process_set import ProcessSet, id_of
+
+_serials: defaultdict[int, "itertools.count[int]"] = defaultdict(itertools.count)
+
+
+class WeightWatch:
+    """One per optimizer wrapper, on ranks that have peers.
+
+    After each update of the weights: `if watch.count_step(): watch.compare(names, buffers)`, with
+    the trainable, non-local weights. Compiled steps do the same through a bridge, under `name`.
+    """
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+
+    @cached_property
+    def name(self) -> str:
+        # Numbered at first use, since one rank alone may build a wrapper that it never steps.
+        return f"compare_weights.optimizer {next(_serials[id_of(self.process_set)])}"
+
+    def count_step(self) -> bool:
+        engine = world.require(HorovodInternalError).engine
+        return engine.count_step(self.name, id_of(self.process_set))
+
+    def compare(self, labels: Sequence[str], weights: Sequence[Buffer]) -> None:
+        """Waits for the other ranks, and raises on a difference, only under `--check`."""
+        start(
+            Kind.COMPARE_WEIGHTS,
+            weights,
+            name=self.name.partition(".")[2],
+            process_set=self.process_set,
+            labels=labels,
+            wait=True,
+        )

@@ -1,0 +1,49 @@
+"""The integer handles of asynchronous operations."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from roundel._native import Operation
+
+_numbers = itertools.count(1)
+
+
+class _Handle(int):
+    """Takes its result with it, so that handles which nobody waits for don't add up."""
+
+    pending: ClassVar[dict[int, tuple[Operation, Callable[[], Any]]]] = {}
+
+    def __del__(self) -> None:
+        self.pending.pop(self, None)
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+def make_handle(operation: Operation, result: Callable[[], Any]) -> int:
+    """`synchronize` will call `result` once the operation has succeeded, and return its value."""
+    number = next(_numbers)
+    _Handle.pending[number] = operation, result
+    return _Handle(number)
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return without waiting."""
+    entry = _Handle.pending.get(handle)
+    return entry is None or entry[0].done()
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for an asynchronous operation and returns its result. A spent handle gives None."""
+    entry = _Handle.pending.get(handle)
+    if entry is None:
+        return None
+    operation, result = entry
+    try:
+        operation.wait()
+    finally:
+        # After Ctrl-C the operation goes on, and the handle stays good.
+        if operation.done():
+            _Handle.pending.pop(handle, None)
+    return result()

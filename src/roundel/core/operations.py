@@ -1,0 +1,93 @@
+"""Collective operations on buffers. The engine checks shapes, dtypes, splits and membership."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from roundel._native import Kind, Operation
+from roundel.core import world
+from roundel.core.buffers import Buffer
+from roundel.core.errors import HorovodInternalError
+from roundel.core.process_set import ProcessSet, global_process_set, id_of
+from roundel.core.reduction import Adasum, Sum, check_adasum, checked_op
+
+__all__ = ["Kind", "Operation", "barrier", "join", "origin", "start"]
+
+_LIBRARIES = {"roundel", "horovod", "torch", "tensorflow", "keras", "tf_keras", "jax", "contextlib"}
+
+
+def start(
+    kind: Kind,
+    inputs: Sequence[Buffer] = (),
+    outputs: Sequence[Buffer] = (),
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    op: int = Sum,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    root_rank: int = 0,
+    numbers: Sequence[int] | None = None,
+    grouped: bool = False,
+    on_device: bool = False,
+    sends_weights: bool = False,
+    labels: Sequence[str] = (),
+    wait: bool = False,
+) -> Operation:
+    """Submits one operation on all of `inputs`. With `wait`, runs it on this thread to its end.
+
+    A bad argument raises here, and whatever involves other ranks raises from `Operation.wait`.
+    Allreduce and broadcast write to `outputs`, which may be the inputs; without `outputs`, the
+    results are in `Operation.allocated()`. csrc/engine/operation.h explains the other arguments.
+    """
+    job = world.require(HorovodInternalError)
+    if op == Adasum and kind is Kind.ALLREDUCE:
+        check_adasum(process_set)
+    try:
+        root_rank = operator.index(root_rank)
+        numbers = None if numbers is None else [operator.index(number) for number in numbers]
+    except TypeError as error:
+        raise ValueError(f"root_rank and splits must be whole numbers: {error}.") from None
+    return job.engine.submit(
+        kind,
+        f"{'grouped_' if grouped else ''}{kind.name.lower()}.{name}" if name else "",
+        id_of(process_set),
+        inputs,
+        outputs,
+        checked_op(op),
+        root_rank,
+        prescale_factor,
+        postscale_factor,
+        numbers,
+        on_device,
+        sends_weights,
+        labels,
+        origin() if job.settings.check and not name else "",
+        wait,
+    )
+
+
+def origin() -> str:
+    """Under `--check`, the line of the user's code that led here, as "file:line"."""
+    if world.current is None or not world.current.settings.check:
+        return ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}".encode(errors="replace").decode()
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Waits until every member of the set has called it."""
+    start(Kind.BARRIER, process_set=process_set, wait=True)
+
+
+def join() -> int:
+    """Says that this rank has run out of data, and waits until all ranks have.
+
+    Meanwhile it adds nothing to the others' allreduces. Returns the last rank to join.
+    """
+    return start(Kind.JOIN, wait=True).value
