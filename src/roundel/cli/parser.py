@@ -1,0 +1,60 @@
+"""Argument parsing that all commands share."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+_Number = TypeVar("_Number", int, float)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line and status 2, without the page of usage."""
+        self.exit(2, f"{self.prog}: {' '.join(message.splitlines())}\n")
+
+    def refuse(self, *flags: str, reason: str) -> None:
+        """Makes `flags` known, only to say why they can't be used."""
+        self.add_argument(*flags, action=_Refuse, nargs="*", const=reason, help=argparse.SUPPRESS)
+
+    def parse_with_command(self, words: Sequence[str]) -> argparse.Namespace:
+        """Takes all from the first positional word, or after `--`, as `command`.
+
+        argparse is never shown the command's own flags, for it would read them as abbreviations.
+        """
+        self.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+        end = start = len(words)
+        for index, word in enumerate(words):
+            if word == "--":
+                end, start = index, index + 1
+                break
+            if not word.startswith("-") and self.parse_args(words[: index + 1]).command:
+                end = start = index
+                break
+        options = self.parse_args(words[:end])
+        options.command += words[start:]
+        return options
+
+
+class _Refuse(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, _: object, __: Any, option_string: str | None = None
+    ) -> None:
+        parser.error(f"Can't use {option_string}: {self.const}.")
+
+
+def number(kind: type[_Number], least: int = 0, most: float = math.inf) -> Callable[[str], _Number]:
+    """An argument type for finite numbers in a range."""
+
+    def convert(text: str) -> _Number:
+        try:
+            value = kind(text)
+            if least <= value <= most and value < 1e18:
+                return value
+        except ValueError:
+            pass
+        noun = "a whole number" if kind is int else "a number"
+        limits = f", {least} or more" if most == math.inf else f" from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"must be {noun}{limits}, not {text!r}.")
+
+    return convert

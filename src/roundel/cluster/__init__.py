@@ -1,0 +1,1 @@
+"""What a machine has, and how ranks share it. Needs no engine."""

@@ -1,0 +1,125 @@
+"""`horovod.run`: runs a function on every rank."""
+
+import operator
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from roundel.launch.environment import set_variable
+from roundel.launch.hosts import NO_ELASTIC, ONE_HOST, check_hosts
+from roundel.launch.job import Failure, Job, LaunchError
+from roundel.launch.supervisor import Supervisor
+
+_Result = TypeVar("_Result")
+
+
+def run(
+    func: Callable[..., _Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[int] | None = None,
+    hosts: str | None = None,
+    hostfile: str | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | os.PathLike[str] | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Sequence[str] | str | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[_Result]:
+    """Calls `func(*args, **kwargs)` in `num_proc` new interpreters; returns the results by rank.
+
+    The function calls `init` itself. If a rank fails, the RuntimeError ends with its traceback.
+    Arguments for other hosts or for elastic mode raise ValueError. Those for ssh, MPI and network
+    interfaces have no effect on one host.
+    """
+    for old, value, new in (
+        ("np", np, "num_proc"),
+        ("network_interface", network_interface, "network_interfaces"),
+    ):
+        if value is not None:
+            warnings.warn(f"{old} is deprecated; use {new}.", DeprecationWarning, stacklevel=2)
+    if np is not None and num_proc not in (1, np):
+        raise LaunchError(f"np and num_proc mean the same, but are {np} and {num_proc}.")
+    if hosts is not None and hostfile is not None:
+        raise LaunchError("Give hosts or hostfile, not both.")
+    if use_gloo and use_mpi:
+        raise LaunchError("Give use_gloo or use_mpi, not both.")
+    _refuse(ONE_HOST, hostfile=hostfile)
+    _refuse(
+        NO_ELASTIC,
+        min_num_proc=min_num_proc,
+        max_num_proc=max_num_proc,
+        min_np=min_np,
+        max_np=max_np,
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+        host_discovery_script=host_discovery_script,
+    )
+    if not callable(func):
+        raise TypeError(f"func must be callable, not {func!r}.")
+    size = operator.index(num_proc if np is None else np)
+    if hosts is not None:
+        check_hosts(hosts, size)
+    environ = dict(os.environ)
+    if start_timeout is not None:
+        set_variable(environ, "START_TIMEOUT", start_timeout)
+
+    # Imported late, to keep them out of the start-up time of `roundel run`.
+    import tempfile
+
+    import cloudpickle
+
+    with tempfile.TemporaryDirectory(prefix="roundel-") as name:
+        folder = Path(name)
+        with (folder / "call").open("wb") as call:
+            # Another interpreter has libraries of its own, and needs only the script's folder.
+            pickle.dump(sys.path if executable in (None, sys.executable) else sys.path[:1], call)
+            cloudpickle.dump((func, tuple(args), dict(kwargs or {})), call)
+        job = Job(
+            [executable or sys.executable, "-m", "roundel.launch.worker", name],
+            size,
+            environ,
+            output_dir=Path(output_filename) if output_filename else None,
+            verbose=bool(verbose),
+        )
+        outcome = Supervisor(job).run()
+        if isinstance(outcome, Failure):
+            raise RuntimeError(f"{outcome}\n\n{outcome.last_errors}".rstrip())
+        if outcome is not None:
+            raise BrokenPipeError("The job was ended, because nothing reads its output any more.")
+        return [_result(folder, rank) for rank in range(size)]
+
+
+def _refuse(reason: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise LaunchError(f"Can't use {name}: {reason}.")
+
+
+def _result(folder: Path, rank: int) -> Any:
+    try:
+        data = (folder / f"result.{rank}").read_bytes()
+    except FileNotFoundError:
+        raise RuntimeError(f"Rank {rank} exited before its function returned.") from None
+    return pickle.loads(data)

@@ -1,0 +1,108 @@
+"""Starts ranks on this host, as children of a keeper process."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from roundel.launch import keeper
+from roundel.launch.job import LaunchError
+from roundel.launch.starter import Exit, Finished, Notify, RankPlan
+
+
+class LocalStarter:
+    """A `Starter`, good for one job."""
+
+    def __init__(self) -> None:
+        self._channel, self._keepers_end = socket.socketpair()
+        self._channel.setblocking(True)
+        self._keepers_end.setblocking(True)
+        self._reports = self._channel.makefile("rb")
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._listener: threading.Thread | None = None
+        self._running: dict[int, int] = {}  # Process ids, by rank.
+
+    def start(
+        self,
+        command: Sequence[str],
+        environ: Mapping[str, str],
+        ranks: Sequence[RankPlan],
+        notify: Notify,
+    ) -> None:
+        plan = {
+            "command": [_spell(word) for word in command],
+            "environ": _spell_all(environ),
+            "ranks": [vars(each) | {"variables": _spell_all(each.variables)} for each in ranks],
+        }
+        pipes = [fd for each in ranks for fd in (each.stdout, each.stderr)]
+        with self._keepers_end as end:
+            # In a session of its own, it survives whatever is aimed at the launcher's group.
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", keeper.__file__, str(end.fileno())],
+                pass_fds=[end.fileno(), *pipes],
+                start_new_session=True,
+            )
+        self._channel.sendall(json.dumps(plan).encode() + b"\n", socket.MSG_NOSIGNAL)
+        for _ in ranks:
+            report = json.loads(self._reports.readline() or "{}")
+            if "pid" not in report:
+                raise LaunchError(_explain(command[0], report.get("errno", errno.ECHILD)))
+            self._running[report["rank"]] = report["pid"]
+        self._listener = threading.Thread(target=self._listen, args=[notify], daemon=True)
+        self._listener.start()
+
+    def stop(self) -> None:
+        self._order(keeper.STOP)
+
+    def kill(self) -> None:
+        self._order(keeper.KILL)
+
+    def close(self) -> None:
+        self._channel.shutdown(socket.SHUT_WR)
+        if self._listener is not None:
+            self._listener.join()
+        self._reports.close()
+        self._channel.close()
+        self._keepers_end.close()
+        if self._keeper is not None:
+            self._keeper.wait()
+
+    def _order(self, order: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # The keeper goes when the last process has.
+            self._channel.send(order, socket.MSG_NOSIGNAL)
+
+    def _listen(self, notify: Notify) -> None:
+        with contextlib.suppress(ConnectionError):
+            for report in map(json.loads, self._reports):
+                del self._running[report["rank"]]
+                notify(Exit(report["rank"], report["code"]))
+        # Ranks are left only if the keeper was killed. They die with it; their children don't.
+        for rank, pid in self._running.items():
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            notify(Exit(rank, -signal.SIGKILL))
+        notify(Finished())
+
+
+def _spell(text: str) -> str:
+    return os.fsencode(text).decode("latin-1")
+
+
+def _spell_all(variables: Mapping[str, str]) -> dict[str, str]:
+    return {_spell(name): _spell(value) for name, value in variables.items()}
+
+
+def _explain(program: str, code: int) -> str:
+    reason = "command not found" if code == errno.ENOENT else os.strerror(code).lower()
+    if program.endswith(".py"):
+        reason += ". Put `python` before it"
+    elif code == errno.ENOENT and Path(program).is_file():
+        reason = "its interpreter is missing" if "/" in program else f"{reason}. Put ./ before it"
+    return f"Can't run {program!r}: {reason}."
