@@ -1,0 +1,80 @@
+# Every target does its own set-up. docs/development.md describes them.
+
+PYTHON ?= python3
+# A pytest marker expression.
+SELECT ?= not slow
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+PIP = .venv/bin/python -m pip install --quiet
+CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
+TOOLCHAIN = $(CURDIR)/.envs/manylinux/bin/x86_64-conda-linux-gnu
+OLD_TESTS = $(addprefix tests/,torch tensorflow keras horovod_interface)
+
+.PHONY: demo test test-install test-old test-all lint sanitize wheel bench
+.PRECIOUS: .venv/.group-% .envs/%/.ready
+.NOTPARALLEL:
+
+demo: .venv/.group-demo .venv/.roundel
+	.venv/bin/roundel run -np 2 .venv/bin/python examples/keras_digits.py
+
+test: .venv/.group-test .venv/.roundel
+	.venv/bin/pytest -m '$(SELECT)'
+
+test-install: wheel .venv/.group-test .venv/.roundel
+	.venv/bin/pytest -m slow tests/packaging
+
+test-old: wheel .envs/old/.ready
+	.envs/old/bin/python -m pip uninstall --quiet --yes roundel
+	.envs/old/bin/python -m pip install --quiet dist/*.whl
+	PATH="$(CURDIR)/.envs/old/bin:$$PATH" .envs/old/bin/python -m pytest -m '$(SELECT)' $(OLD_TESTS)
+
+test-all: SELECT =
+test-all: wheel test sanitize test-old
+
+lint: .venv/.group-lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run -Werror $(CXX_SOURCES)
+	PYTHONPATH=src .venv/bin/lint-imports
+	.venv/bin/mypy
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-%: .venv/.group-build
+	.venv/bin/cmake -S tests/engine -B build/$* -DSANITIZE=$*
+	.venv/bin/cmake --build build/$* --parallel $$(nproc)
+	build/$*/engine_tests
+
+# The wheel is built from the sdist, which proves that the sdist is complete. The C++ library is
+# linked in and hidden, because that of manylinux2014 predates C++17.
+wheel: .venv/.group-wheel .envs/manylinux/.ready
+	rm -rf build/wheel dist
+	CC="$(TOOLCHAIN)-gcc" CXX="$(TOOLCHAIN)-g++" LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
+	  .venv/bin/python -m build --no-isolation --outdir build/wheel
+	.venv/bin/auditwheel repair --plat manylinux2014_x86_64 --only-plat -w dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+
+bench: .venv/.group-test .venv/.roundel .envs/horovod/.ready
+	.venv/bin/python benchmarks/versus_horovod.py --horovod-env .envs/horovod
+
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+.venv/.group-%: pyproject.toml .venv/.pip
+	@echo 'Installing the "$*" dependencies into .venv. The first time can take minutes.'
+	$(PIP) --group $*
+	touch $@
+
+.venv/.roundel: $(NATIVE_INPUTS) .venv/.group-build
+	$(PIP) --no-build-isolation --config-settings build-dir=build/editable --editable .
+	touch $@
+
+.envs/%/.ready: scripts/envs/%.yml
+	@command -v micromamba >/dev/null || { echo 'This target needs micromamba on the PATH.' >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --override-channels -c conda-forge --prefix "$(CURDIR)/$(@D)" --file $<
+	touch $@
