@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import re
+import select
 import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,6 +47,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 def main(words: Sequence[str], prog: str, version: str) -> int:
     parser = _parser(prog, version)
     options = parser.parse_with_command(words)
+    if options.mpi_args or options.binding_args:
+        _report(f"{prog}: No mpirun is used, so --mpi-args and --binding-args have no effect.")
     try:
         supervisor = Supervisor(_job(options))
         with _interrupts_go_to(supervisor):
@@ -57,7 +60,8 @@ def main(words: Sequence[str], prog: str, version: str) -> int:
     if isinstance(outcome, Failure):
         _report(f"{prog}: {outcome}")
         return 1
-    if outcome.signal != signal.SIGPIPE:
+    # A reader that has stopped reading must not keep the launcher from obeying the signal.
+    if outcome.signal != signal.SIGPIPE and _stderr_has_room():
         _report(f"{prog}: The job was ended by {outcome.signal.name}.")
     return 128 + outcome.signal
 
@@ -125,6 +129,12 @@ def _interrupts_go_to(supervisor: Supervisor) -> Iterator[None]:
             before = signal.signal(each, lambda received, _: supervisor.interrupt(received))
             stack.callback(signal.signal, each, before)
         yield
+
+
+def _stderr_has_room() -> bool:
+    poller = select.poll()
+    poller.register(2, select.POLLOUT)
+    return bool(poller.poll(0))
 
 
 def _report(text: str) -> None:

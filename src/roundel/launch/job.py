@@ -32,7 +32,8 @@ class Job:
 class Failure:
     """The first rank to fail. A negative `code` is the signal that killed it.
 
-    `left_earlier` is a rank that went before it without failing, which may well be the cause.
+    `left_earlier` is a rank that went before it and was not seen to fail, which
+    may well be the cause.
     """
 
     rank: int
@@ -50,7 +51,7 @@ class Failure:
         lines = [f"The job failed: rank {self.rank} on {self.host} {how}."]
         if self.left_earlier is not None:
             lines.append(
-                f"Rank {self.left_earlier} had left the job before that, with no error. "
+                f"Rank {self.left_earlier} had left the job before that. "
                 "If others still needed it, that is the cause."
             )
         shell_code = self.code if self.code >= 0 else 128 - self.code

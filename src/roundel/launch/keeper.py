@@ -41,6 +41,7 @@ class _Keeper:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The launcher's thread may block some.
 
     def start(self, plan: dict[str, Any]) -> None:
         command = [_bytes(word) for word in plan["command"]]

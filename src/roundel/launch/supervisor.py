@@ -106,7 +106,7 @@ class Supervisor:
         departures.sort(key=lambda each: not (each.abrupt and self._codes.get(each.rank, 0) < 0))
         ranks = [each.rank for each in departures]
         # A failed rank is missing only if a process that it left behind has taken its place.
-        ranks += [rank for rank in self._codes if rank not in set(ranks)]
+        ranks += sorted(self._codes.keys() - ranks)
         for position, rank in enumerate(ranks):
             if self._codes.get(rank):
                 return ranks[:position], rank
