@@ -100,10 +100,10 @@ def test_a_rank_that_never_calls_init_fails_those_who_wait(launcher):
 
 @pytest.mark.parametrize("code", [0, 5])
 def test_nothing_is_left_when_the_ranks_end(launcher, tmp_path, code):
-    last = f"open('fifo').read() if rank == 0 else None; sys.exit({code} * (rank == 0))"
-    process = launcher.start("-np", "2", python=FAMILY + last)
+    last = f"wait_for_news(); sys.exit({code} * (rank == 0))"
+    process = launcher.start("-np", "2", python=WORLD + FAMILY + last)
     family = Family(process, 2)
-    (tmp_path / "fifo").write_text("go")
+    (tmp_path / "fifo").write_text("..")
     assert process.wait(60) == min(code, 1)
     assert family.alive() == []
 
