@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from roundel import _native
@@ -15,6 +15,9 @@ from roundel.core.settings import Settings
 
 _lock = threading.RLock()
 _added: list[ProcessSet] = []
+
+# Lets a framework that queues its work finish the operations that the user has already called.
+before_shutdown: list[Callable[[], None]] = []
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -41,6 +44,14 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """Leaves the job, which fails the operations that are pending or come later on every rank."""
+    try:
+        for finish in before_shutdown:
+            finish()
+    finally:
+        _leave()
+
+
+def _leave() -> None:
     with _lock:
         job, world.current = world.current, None
         if job is None:

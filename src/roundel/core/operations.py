@@ -12,7 +12,7 @@ from roundel.core.errors import HorovodInternalError
 from roundel.core.process_set import ProcessSet, global_process_set, id_of
 from roundel.core.reduction import Adasum, Sum, check_adasum, checked_op
 
-__all__ = ["Kind", "Operation", "barrier", "join", "origin", "start"]
+__all__ = ["Kind", "Operation", "barrier", "full_name", "join", "origin", "start"]
 
 _LIBRARIES = {"roundel", "horovod", "torch", "tensorflow", "keras", "tf_keras", "jax", "contextlib"}
 
@@ -33,6 +33,7 @@ def start(
     on_device: bool = False,
     sends_weights: bool = False,
     labels: Sequence[str] = (),
+    called_from: str = "",
     wait: bool = False,
 ) -> Operation:
     """Submits one operation on all of `inputs`. With `wait`, runs it on this thread to its end.
@@ -40,6 +41,7 @@ def start(
     A bad argument raises here, and whatever involves other ranks raises from `Operation.wait`.
     Allreduce and broadcast write to `outputs`, which may be the inputs; without `outputs`, the
     results are in `Operation.allocated()`. csrc/engine/operation.h explains the other arguments.
+    `called_from` is the `origin()` of an operation that the binding named, not the user.
     """
     job = world.require(HorovodInternalError)
     if op == Adasum and kind is Kind.ALLREDUCE:
@@ -51,7 +53,7 @@ def start(
         raise ValueError(f"root_rank and splits must be whole numbers: {error}.") from None
     return job.engine.submit(
         kind,
-        f"{'grouped_' if grouped else ''}{kind.name.lower()}.{name}" if name else "",
+        full_name(kind, name, grouped) if name else "",
         id_of(process_set),
         inputs,
         outputs,
@@ -63,9 +65,14 @@ def start(
         on_device,
         sends_weights,
         labels,
-        origin() if job.settings.check and not name else "",
+        origin() if job.settings.check and not name else called_from,
         wait,
     )
+
+
+def full_name(kind: Kind, name: str, grouped: bool = False) -> str:
+    """The name by which the engine matches an operation."""
+    return f"{'grouped_' if grouped else ''}{kind.name.lower()}.{name}"
 
 
 def origin() -> str:
