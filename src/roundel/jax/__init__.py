@@ -1,0 +1,32 @@
+"""Roundel for JAX: collective operations on pytrees, and a distributed optax optimizer."""
+
+from roundel.core import basics as _basics
+from roundel.core.basics import *  # noqa: F403
+from roundel.jax._host import allgather_object, broadcast_object, join, remove_process_set
+from roundel.jax._ops import (
+    Compression,
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    broadcast_parameters,
+    reducescatter,
+)
+from roundel.jax._optimizer import DistributedOptimizer
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "broadcast_parameters",
+    "join",
+    "reducescatter",
+]
+__all__ += _basics.__all__
