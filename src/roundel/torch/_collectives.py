@@ -1,0 +1,179 @@
+"""Starting operations on tensors, outside autograd and the compiler."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel.core.buffers import Buffer
+from roundel.core.operations import Kind, Operation, start
+from roundel.core.process_set import ProcessSet, global_process_set, size_of
+from roundel.core.reduction import Average, Sum, check_sparse
+from roundel.torch import _compat
+from roundel.torch._tensors import (
+    adopt,
+    beside,
+    describe,
+    host_copy,
+    readable,
+    writable,
+    write_back,
+)
+
+Splits = Tensor | Sequence[int] | None
+# The callable gives the results, once the operation has succeeded.
+Started = tuple[Operation, Callable[[], list[Tensor]]]
+
+
+class Call(NamedTuple):
+    """What an operation does to its tensors."""
+
+    kind: Kind
+    name: str | None = None
+    process_set: ProcessSet = global_process_set
+    op: int = Sum
+    prescale_factor: float = 1.0
+    postscale_factor: float = 1.0
+    root_rank: int = 0
+    grouped: bool = False
+    labels: Sequence[str] = ()
+    sends_weights: bool = False
+
+
+def begin(
+    call: Call, tensors: Sequence[Tensor], splits: Splits = None, *, wait: bool = False
+) -> Started:
+    """The results are new tensors. For an alltoall, the last of them is the received splits."""
+    hosts = [readable(tensor) for tensor in tensors]
+    keeps_shapes = call.kind is Kind.ALLREDUCE or call.kind is Kind.BROADCAST
+    outputs = [torch.empty_like(host) for host in hosts] if keeps_shapes else []
+    operation = _submit(
+        call, tensors, _buffers(hosts, wait), _buffers(outputs, wait), _rows_to_send(splits), wait
+    )
+
+    def results() -> list[Tensor]:
+        filled = outputs or [
+            adopt(memory, shape, tensor.dtype)
+            for (memory, shape), tensor in zip(operation.allocated(), tensors, strict=True)
+        ]
+        delivered = list(map(beside, tensors, filled))
+        if call.kind is Kind.ALLTOALL:
+            received = torch.tensor(operation.received_splits, dtype=torch.int32, device="cpu")
+            delivered.append(beside(splits, received) if isinstance(splits, Tensor) else received)
+        return delivered
+
+    return operation, results
+
+
+def begin_in_place(call: Call, tensors: Sequence[Tensor], *, wait: bool = False) -> Started:
+    """An allreduce or a broadcast whose results are `tensors` themselves."""
+    hosts = list(map(writable, tensors))
+    if call.grouped and call.kind is Kind.ALLREDUCE:
+        hosts = _without_repeats(hosts)
+    buffers = _buffers(hosts, wait)
+    operation = _submit(call, tensors, buffers, buffers, None, wait)
+    for tensor in tensors:
+        _compat.bump_version(tensor)
+
+    def results() -> list[Tensor]:
+        for index, tensor in enumerate(tensors):
+            if hosts[index] is not tensor:
+                write_back(tensor, hosts[index])
+        return list(tensors)
+
+    return operation, results
+
+
+def begin_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> Started:
+    """Reduces a COO tensor by gathering every rank's entries. The one result is uncoalesced."""
+    if not isinstance(tensor, Tensor) or not tensor.is_sparse:
+        raise ValueError(
+            "Expected a sparse COO tensor. Use allreduce, or convert with to_sparse()."
+        )
+    check_sparse(op)
+    indices, values = _compat.sparse_parts(tensor.detach())
+    # This part has no rows. It makes the engine compare the ranks' dense shapes.
+    outline = values.new_empty((0, *tensor.shape))
+    operation, parts = begin(
+        Call(Kind.SPARSE_GATHER, name, process_set), [indices.t(), values, outline]
+    )
+    size = size_of(process_set)
+
+    def results() -> list[Tensor]:
+        all_indices, all_values, _ = parts()
+        if op == Average:
+            all_values.div_(size, rounding_mode=None if is_differentiable(values) else "trunc")
+        return [sparse_tensor(all_indices.t().contiguous(), all_values, tensor.shape)]
+
+    return operation, results
+
+
+def sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)
+
+
+def finish(started: Started) -> list[Tensor]:
+    operation, results = started
+    operation.wait()
+    return results()
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _buffers(hosts: Sequence[Tensor], wait: bool) -> list[Buffer]:
+    # An alias keeps the memory alive even if the script assigns `tensor.data` in the meantime.
+    return list(map(describe, hosts if wait else map(Tensor.detach, hosts)))
+
+
+def _without_repeats(hosts: Sequence[Tensor]) -> list[Tensor]:
+    """Memory that a group lists twice must not be reduced twice."""
+    first = {host.data_ptr(): index for index, host in reversed(list(enumerate(hosts)))}
+    return [
+        host if first[host.data_ptr()] == index else host_copy(host)
+        for index, host in enumerate(hosts)
+    ]
+
+
+def _rows_to_send(splits: Splits) -> Sequence[int] | None:
+    if isinstance(splits, Tensor):
+        if splits.dtype != torch.int32 or splits.dim() != 1:
+            raise ValueError(
+                f"alltoall: splits must be a list or a 1-D int32 tensor, not a {splits.dim()}-D "
+                f"tensor of {splits.dtype}."
+            )
+        splits = readable(splits).tolist()
+    return None if isinstance(splits, Sequence) and not splits else splits
+
+
+def _submit(
+    call: Call,
+    tensors: Sequence[Tensor],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    splits: Sequence[int] | None,
+    wait: bool,
+) -> Operation:
+    kind, name, process_set, op, prescale, postscale, root_rank, grouped, labels, weights = call
+    on_device = False
+    for tensor in tensors:
+        on_device |= not tensor.is_cpu
+    return start(
+        kind,
+        inputs,
+        outputs,
+        name=name,
+        process_set=process_set,
+        op=op,
+        prescale_factor=prescale,
+        postscale_factor=postscale,
+        root_rank=root_rank,
+        numbers=splits,
+        grouped=grouped,
+        on_device=on_device,
+        sends_weights=weights,
+        labels=labels,
+        wait=wait,
+    )

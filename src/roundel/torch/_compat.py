@@ -1,0 +1,83 @@
+"""Every version check and private PyTorch name of this binding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+OverflowFlags = dict[torch.device, Tensor]
+
+BatchNormBase = _BatchNorm
+
+is_compiling: Callable[[], bool] = (
+    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+)
+
+# Without ordered effects, the compiler would drop an operation whose result one rank ignores.
+HAS_ORDERED_OPERATORS = hasattr(getattr(torch.library, "CustomOpDef", None), "register_effect")
+
+
+def keep_in_order(operator: Any) -> None:
+    from torch._library.effects import EffectType
+
+    operator.register_effect(EffectType.ORDERED)
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Like `torch.compiler.disable`, but the compiler isn't imported until the first call."""
+    return cast(Callable[Arguments, Result], torch._disable_dynamo(function))
+
+
+def _bump_version_unless_inference(tensor: Tensor) -> None:
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+bump_version: Callable[[Tensor], None] = (
+    torch.autograd.graph.increment_version
+    if torch.__version__ >= "2.6"
+    else _bump_version_unless_inference
+)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, without the cost of coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
+def runs_step_hooks(step: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Marks a `step` that calls its base's, so that PyTorch doesn't run the step hooks twice."""
+    vars(step)["hooked"] = True
+    return step
+
+
+def tell_schedulers_of_step(optimizer: Optimizer) -> None:
+    """A scheduler warns when it is stepped before the optimizer that it was given."""
+    attributes = vars(optimizer)
+    attributes["_opt_called"] = True
+    if "_step_count" in attributes:
+        attributes["_step_count"] += 1
+
+
+@functools.cache
+def intercept_unscaling(
+    around: Callable[[Optimizer, Callable[[], OverflowFlags]], OverflowFlags],
+) -> None:
+    """Routes GradScaler's one look at an optimizer's gradients per step through `around`.
+
+    GradScaler offers no hook there, and it decides whether to call `step` on what it sees.
+    """
+    scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    unscale = scaler._unscale_grads_
+
+    @functools.wraps(unscale)
+    def intercepted(self: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> OverflowFlags:
+        return around(optimizer, lambda: unscale(self, optimizer, *args, **kwargs))
+
+    scaler._unscale_grads_ = intercepted

@@ -1,0 +1,286 @@
+"""Reducing an optimizer's gradients while the backward pass is still running."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel.core import world
+from roundel.core.compression import Compressor
+from roundel.core.errors import HorovodInternalError
+from roundel.core.gradients import Grouping
+from roundel.core.operations import Kind
+from roundel.core.process_set import has_peers
+from roundel.core.reduction import Max
+from roundel.torch._collectives import (
+    Call,
+    Started,
+    begin_in_place,
+    begin_sparse,
+    finish,
+    is_differentiable,
+    sparse_tensor,
+)
+from roundel.torch._compat import uncompiled
+
+# What a rank has for a parameter. The ranks agree on the highest. _SPARSE + n has n sparse axes.
+_FROZEN, _ABSENT, _SPARSE, _DENSE = 0, 1, 2, 255
+
+# By the parameter's id. The newest wrapper has the only hook, so no gradient is reduced twice.
+_owners: "weakref.WeakValueDictionary[int, GradientExchange]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class _Slot:
+    """One parameter."""
+
+    parameter: Tensor
+    name: str
+    without_gradient: int  # What to report when backward hasn't reached it.
+    passes: int = 0
+    hook: Any = None
+
+    def __del__(self) -> None:
+        self.unhook()
+
+    def unhook(self) -> None:
+        if self.hook is not None:
+            self.hook.remove()
+            self.hook = None
+
+
+@dataclass(eq=False)
+class _Bucket:
+    """Parameters whose dense gradients travel as one operation."""
+
+    slots: list[_Slot]
+    ready: int = 0
+
+
+@dataclass
+class _Transfer:
+    """An operation in flight."""
+
+    slots: Sequence[_Slot]
+    started: Started
+    contexts: list[Any] = field(default_factory=list)  # The compressor's, for dense gradients.
+
+
+class GradientExchange:
+    """A dense gradient starts from its parameter's hook, and `synchronize` does the rest.
+
+    A rank without a gradient can't tell whether the others' is dense or sparse, or whether they
+    have none either. So `synchronize` first agrees on that, in one small allreduce.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        compression: Compressor,
+        grouping: Grouping,
+        passes: int,
+        sparse_as_dense: bool,
+        expects_sparse: bool,
+        active: bool,
+    ) -> None:
+        self.passes = passes
+        self._active = active  # An idle exchange still takes the parameters from older wrappers.
+        self._call = call
+        self._compression = compression
+        self._grouping = grouping
+        self._sparse_as_dense = sparse_as_dense
+        self._without_gradient = _SPARSE + 1 if expects_sparse else _ABSENT
+        self._slots: dict[int, _Slot] = {}
+        self._bucket_of: dict[_Slot, _Bucket] = {}
+        self._transfers: dict[_Bucket | _Slot, _Transfer] = {}
+        self._lock = threading.Lock()  # Each device runs its backward pass on its own thread.
+        self.has_new_gradients = False
+
+    def track(self, parameters: Sequence[Tensor], names: dict[Tensor, str]) -> None:
+        """Follows the optimizer's parameters as they are now."""
+        current = {id(each): each for each in parameters if is_differentiable(each)}
+        if current.keys() == self._slots.keys():
+            return
+        for key in self._slots.keys() - current.keys():
+            removed = self._slots.pop(key)
+            removed.unhook()
+            del self._bucket_of[removed]
+            if _owners.get(key) is self:
+                del _owners[key]
+        added = [
+            _Slot(parameter, names[parameter], self._without_gradient)
+            for key, parameter in current.items()
+            if key not in self._slots
+        ]
+        # Groups are laid out once, so that they are the same on a rank that has missed steps.
+        grouped = [] if self._bucket_of else [s for s in added if s.parameter.requires_grad]
+        for indices in self._grouping.split([slot.parameter for slot in grouped]):
+            bucket = _Bucket([grouped[index] for index in indices])
+            self._bucket_of.update(dict.fromkeys(bucket.slots, bucket))
+        for slot in added:
+            self._slots[id(slot.parameter)] = slot
+            self._bucket_of.setdefault(slot, _Bucket([slot]))
+            self._take_over(slot)
+
+    def synchronize(self) -> None:
+        """Starts what hasn't started, waits, and leaves the results in `.grad`."""
+        if not self._slots or not self._has_work():
+            return
+        for owner in self._other_owners():
+            owner.synchronize()
+        try:
+            layouts = self._agree_on_layouts()
+            with torch.no_grad():
+                self._start_the_rest(layouts)
+                self._wait_for_all()
+                for transfer in self._transfers.values():
+                    self._store(transfer, layouts)
+        finally:
+            self._reset()
+
+    def discard(self) -> None:
+        """Forgets the backward passes since the last `synchronize`."""
+        self._wait_for_all()
+        self._reset()
+
+    def _has_work(self) -> bool:
+        return self._active and has_peers(self._call.process_set)
+
+    def _take_over(self, slot: _Slot) -> None:
+        parameter = slot.parameter
+        previous = _owners.get(id(parameter))
+        if previous is not None:
+            previous.discard()
+            previous._slots[id(parameter)].unhook()
+        _owners[id(parameter)] = self
+        # Only a trainable tensor takes a hook, but it keeps the hook while frozen.
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        hook = functools.partial(_after_accumulation, weakref.ref(self))
+        slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        parameter.requires_grad_(was_trainable)
+
+    def _other_owners(self) -> Iterable["GradientExchange"]:
+        """The newer wrappers that reduce some of these parameters. Takes back a dead one's."""
+        owners = {}
+        for key, slot in self._slots.items():
+            if slot.hook is None:
+                owner = _owners.get(key)
+                if owner is None:
+                    self._take_over(slot)
+                else:
+                    owners[owner] = None
+        return owners
+
+    def _count_pass(self, parameter: Tensor) -> None:
+        if world.current is None or not self._has_work():
+            return
+        slot = self._slots[id(parameter)]
+        if slot.passes >= self.passes:
+            raise AssertionError(
+                f'The gradient of "{slot.name}" was computed more than backward_passes_per_step '
+                f"({self.passes}) times before step(). Raise backward_passes_per_step to "
+                "accumulate gradients."
+            )
+        self.has_new_gradients = True
+        slot.passes += 1
+        if slot.passes < self.passes or parameter.grad is None or parameter.grad.is_sparse:
+            return
+        bucket = self._bucket_of[slot]
+        with self._lock:
+            bucket.ready += 1
+            if bucket.ready == len(bucket.slots):
+                self._start_dense(bucket, bucket.slots)
+
+    def _layout(self, slot: _Slot) -> int:
+        gradient = slot.parameter.grad
+        if slot.hook is None:
+            return _FROZEN
+        if self._bucket_of[slot] in self._transfers:
+            return _DENSE
+        if gradient is not None:
+            return _SPARSE + gradient.sparse_dim() if gradient.is_sparse else _DENSE
+        return slot.without_gradient if slot.parameter.requires_grad else _FROZEN
+
+    def _agree_on_layouts(self) -> dict[_Slot, int]:
+        slots = list(self._slots.values())
+        layouts = torch.frombuffer(bytearray(map(self._layout, slots)), dtype=torch.uint8)
+        call = Call(Kind.ALLREDUCE, f"gradients from {slots[0].name}", self._call.process_set, Max)
+        begin_in_place(call, [layouts], wait=True)
+        return dict(zip(slots, layouts.tolist(), strict=True))
+
+    def _start_the_rest(self, layouts: dict[_Slot, int]) -> None:
+        dense: dict[_Bucket, list[_Slot]] = {}
+        for slot, layout in layouts.items():
+            if _SPARSE <= layout < _DENSE:
+                slot.without_gradient = layout
+                if not self._sparse_as_dense:
+                    self._start_sparse(slot, layout - _SPARSE)
+                    continue
+            if layout != _FROZEN and self._bucket_of[slot] not in self._transfers:
+                dense.setdefault(self._bucket_of[slot], []).append(slot)
+        for bucket, slots in dense.items():
+            self._start_dense(bucket, slots)
+
+    def _start_dense(self, bucket: _Bucket, slots: Sequence[_Slot]) -> None:
+        compressed = [self._compression.compress(_dense_gradient(s.parameter)) for s in slots]
+        call = self._call._replace(
+            name=slots[0].name, grouped=len(slots) > 1, labels=[slot.name for slot in slots]
+        )
+        started = begin_in_place(call, [tensor for tensor, _ in compressed])
+        self._transfers[bucket] = _Transfer(slots, started, [ctx for _, ctx in compressed])
+
+    def _start_sparse(self, slot: _Slot, sparse_axes: int) -> None:
+        parameter, gradient = slot.parameter, slot.parameter.grad
+        if gradient is None:
+            indices = parameter.new_empty((sparse_axes, 0), dtype=torch.int64)
+            values = parameter.new_empty((0, *parameter.shape[sparse_axes:]))
+            gradient = sparse_tensor(indices, values, parameter.shape)
+        started = begin_sparse(gradient, slot.name, self._call.op, self._call.process_set)
+        self._transfers[slot] = _Transfer([slot], started)
+
+    def _wait_for_all(self) -> None:
+        # One failure must not leave the others writing to gradients, with their names taken.
+        for transfer in self._transfers.values():
+            with contextlib.suppress(HorovodInternalError):
+                transfer.started[0].wait()
+
+    def _store(self, transfer: _Transfer, layouts: dict[_Slot, int]) -> None:
+        results = finish(transfer.started)
+        if transfer.contexts:
+            results = list(map(self._compression.decompress, results, transfer.contexts))
+        for slot, result in zip(transfer.slots, results, strict=True):
+            gradient, layout = slot.parameter.grad, layouts.get(slot, _DENSE)
+            if result is gradient:
+                continue
+            if _SPARSE <= layout < _DENSE:
+                slot.parameter.grad = (
+                    result if result.is_sparse else result.to_sparse(layout - _SPARSE)
+                )
+            else:
+                slot.parameter.grad = _dense_gradient(slot.parameter).copy_(result)
+
+    def _reset(self) -> None:
+        self._transfers = {}
+        self.has_new_gradients = False
+        for slot, bucket in self._bucket_of.items():
+            slot.passes = bucket.ready = 0
+
+
+@uncompiled
+def _after_accumulation(exchange: "weakref.ref[GradientExchange]", parameter: Tensor) -> None:
+    if (alive := exchange()) is not None:
+        alive._count_pass(parameter)
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if gradient is None:
+        return torch.zeros_like(parameter)
+    return torch.zeros_like(parameter).add_(gradient) if gradient.is_sparse else gradient

@@ -1,0 +1,85 @@
+"""Tensors as the engine's buffers. What the engine can't address goes through a host copy."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from roundel.core.buffers import Buffer, dtype_code
+
+
+@cache
+def _code(dtype: torch.dtype) -> int:
+    return dtype_code(str(dtype).removeprefix("torch."))
+
+
+def describe(host: Tensor) -> Buffer:
+    strides = None if host.is_contiguous() else host.stride()
+    return host, _code(host.dtype), host.data_ptr(), host.shape, strides
+
+
+def check_dense(tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"Expected a torch.Tensor, not a {type(tensor).__name__}.")
+    if tensor.layout is not torch.strided:
+        raise ValueError(
+            f"Expected a dense tensor, not one with the layout {tensor.layout}. "
+            "Use sparse_allreduce_async, or convert it with to_dense()."
+        )
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor itself if its values lie in host memory, and otherwise a copy there."""
+    check_dense(tensor)
+    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() and tensor.data_ptr():
+        return tensor
+    return host_copy(tensor)
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """Like `readable`. If the answer is a copy, `write_back` returns its values to the tensor."""
+    host = readable(tensor)
+    return host if host.is_contiguous() or not _may_overlap(host) else host_copy(host)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    _code(tensor.dtype)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def write_back(tensor: Tensor, host: Tensor) -> None:
+    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.detach()[distinct].copy_(host[distinct])
+    if _may_overlap(tensor):
+        stored = host_copy(tensor)
+        if not ((stored == host) | (stored.isnan() & host.isnan())).all():
+            raise ValueError(
+                "The result doesn't fit in place: elements of this tensor share memory, and the "
+                "other ranks gave them different values. Use the out-of-place operation."
+            )
+
+
+def beside(tensor: Tensor, host: Tensor) -> Tensor:
+    """The values of `host`, on the device of `tensor`."""
+    return host if tensor.is_cpu else tensor.new_empty(host.shape, dtype=host.dtype).copy_(host)
+
+
+def adopt(memory: NDArray[np.uint8], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor over memory that the engine allocated. Not a view, so autograd lets it change."""
+    if not memory.size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    storage = torch.from_numpy(memory).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False

@@ -1,0 +1,151 @@
+"""`TorchState`, and the handlers by which it tracks models, optimizers and samplers."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from roundel.core.basics import rank
+from roundel.elastic import ObjectState
+from roundel.torch.elastic.sampler import ElasticSampler
+from roundel.torch.functions import (
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class StateHandler:
+    """Tracks one value in place. A subclass defines `save`, `restore` and `sync`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define save().")
+
+    def restore(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define restore().")
+
+    def sync(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define sync().")
+
+    def set_value(self, value: Any) -> None:
+        """Tracks another value from now on, starting with a snapshot."""
+        self.value = value
+        self.save()
+
+
+class _StateDictHandler(StateHandler):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._snapshot = copy.deepcopy(value.state_dict())
+
+    def save(self) -> None:
+        self._snapshot = copy.deepcopy(self.value.state_dict())
+
+    def restore(self) -> None:
+        # An optimizer goes on to update the very tensors that it has loaded.
+        self.value.load_state_dict(copy.deepcopy(self._snapshot))
+
+
+class ModelStateHandler(_StateDictHandler):
+    """Tracks a `torch.nn.Module`."""
+
+    def sync(self) -> None:
+        entries = self.value.state_dict()
+        tensors = {key: value for key, value in entries.items() if torch.is_tensor(value)}
+        broadcast_parameters(tensors, root_rank=0)
+        # What a module returns from `get_extra_state` may be any object.
+        extras = broadcast_object({key: entries[key] for key in entries if key not in tensors})
+        if extras:
+            entries.update(extras)
+            self.value.load_state_dict(entries)
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    """Tracks a `torch.optim.Optimizer`."""
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+
+
+class SamplerStateHandler(_StateDictHandler):
+    """Tracks an `ElasticSampler`."""
+
+    def sync(self) -> None:
+        self.value.load_state_dict(broadcast_object(self.value.state_dict()))
+
+
+_registry: list[tuple[type, type[StateHandler]]] = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
+    """Pairs of a type and its handler class. A value gets the first that matches."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    """Replaces the pairs, for states made from now on."""
+    global _registry
+    _registry = list(registry)
+
+
+class TorchState(ObjectState):
+    """Each keyword becomes an attribute: tracked in place if it has a handler, else by copying."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        values = {"model": model, "optimizer": optimizer, **kwargs}
+        handlers = {name: _handler_for(value) for name, value in values.items()}
+        self._handlers = {name: each for name, each in handlers.items() if each is not None}
+        plain = {name: value for name, value in values.items() if name not in self._handlers}
+        super().__init__(broadcast_object, rank, **plain)
+        vars(self).update({name: values[name] for name in self._handlers})
+
+    def save(self) -> None:
+        for handler in self._handlers.values():
+            handler.save()
+        super().save()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        super().restore()
+
+    def sync(self) -> None:
+        for name in sorted(self._handlers):
+            self._handlers[name].sync()
+        super().sync()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_handlers", ()):
+            self._handlers[name].set_value(value)
+        elif name in vars(self).get("_saved_state", ()) and (handler := _handler_for(value)):
+            # Such as `state.model = ...` on a state that was made without one.
+            del self._saved_state[name]
+            self._handlers[name] = handler
+        super().__setattr__(name, value)
+
+
+def _handler_for(value: Any) -> StateHandler | None:
+    return next((handler(value) for kind, handler in _registry if isinstance(value, kind)), None)

@@ -1,0 +1,377 @@
+"""The collective operations on tensors.
+
+A trailing `_` means in place, and `_async` returns a handle for `synchronize`. The blocking,
+out-of-place forms are differentiable. Operations pair up across ranks by `name`, and unnamed ones
+in sequence. A `grouped_` form handles a list of tensors as one operation.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from torch import Tensor
+
+from roundel.core import basics, operations
+from roundel.core.basics import *  # noqa: F403
+from roundel.core.compression import Compressor
+from roundel.core.operations import Kind
+from roundel.core.process_set import ProcessSet, global_process_set
+from roundel.core.reduction import Average, resolve_op
+from roundel.torch import _compat, _compiled
+from roundel.torch._collectives import Call, Splits, begin_sparse, finish
+from roundel.torch._dispatch import (
+    members,
+    poll,
+    run,
+    run_compressed,
+    run_in_place,
+    submit,
+    synchronize,
+)
+from roundel.torch.compression import Compression
+
+__all__ = [
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "join",
+    "poll",
+    "reducescatter",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+    "synchronize",
+]
+__all__ += basics.__all__
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Reduces the ranks' tensors element by element, with Average unless `op` says otherwise."""
+    op = resolve_op(average, op)
+    call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return run_compressed(call, [tensor], compression)[0]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`allreduce` in place."""
+    op = resolve_op(average, op)
+    call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return run_in_place(call, [tensor])[0]
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce`."""
+    op = resolve_op(average, op)
+    call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return submit(call, [tensor], _first)
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce_`."""
+    op = resolve_op(average, op)
+    call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
+    return submit(call, [tensor], _first, in_place=True)
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` of several tensors."""
+    op = resolve_op(average, op)
+    call = Call(
+        Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return run_compressed(call, members(tensors), compression)
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`grouped_allreduce` in place."""
+    op = resolve_op(average, op)
+    call = Call(
+        Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return run_in_place(call, members(tensors))
+
+
+def grouped_allreduce_async(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `grouped_allreduce`."""
+    op = resolve_op(average, op)
+    call = Call(
+        Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return submit(call, members(tensors), list)
+
+
+def grouped_allreduce_async_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `grouped_allreduce_`."""
+    op = resolve_op(average, op)
+    call = Call(
+        Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return submit(call, members(tensors), list, in_place=True)
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Starts reducing a sparse COO tensor. Call the answer to wait for the uncoalesced result."""
+    started = begin_sparse(tensor, name, op, process_set)
+    return cache(lambda: finish(started)[0])
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Concatenates the ranks' tensors on axis 0, where their sizes may differ."""
+    call = Call(Kind.ALLGATHER, name, process_set)
+    return run(call, [tensor])[0]
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `allgather`."""
+    call = Call(Kind.ALLGATHER, name, process_set)
+    return submit(call, [tensor], _first)
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Tensor]:
+    """`allgather` of several tensors."""
+    call = Call(Kind.ALLGATHER, name, process_set, grouped=True)
+    return run(call, members(tensors))
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `grouped_allgather`."""
+    call = Call(Kind.ALLGATHER, name, process_set, grouped=True)
+    return submit(call, members(tensors), list)
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the root's tensor. `root_rank` counts in the world, also within a process set."""
+    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
+    return run(call, [tensor])[0]
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`broadcast` in place."""
+    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
+    return run_in_place(call, [tensor])[0]
+
+
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast`."""
+    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
+    return submit(call, [tensor], _first)
+
+
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast_`."""
+    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
+    return submit(call, [tensor], _first, in_place=True)
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Splits = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Sends `splits[j]` consecutive rows to member j, or equal shares.
+
+    Returns the rows received, and with `splits` also how many came from each member.
+    """
+    output, received_splits = run(Call(Kind.ALLTOALL, name, process_set), [tensor], splits)
+    return output if splits is None else (output, received_splits)
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Splits = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `alltoall`. The result is always the pair."""
+    return submit(Call(Kind.ALLTOALL, name, process_set), [tensor], tuple, splits)
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Reduces the ranks' tensors with Average or Sum, and returns this rank's share of the rows."""
+    call = Call(Kind.REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    return run_compressed(call, [tensor], compression)[0]
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts `reducescatter`."""
+    call = Call(Kind.REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
+    return submit(call, [tensor], _first)
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """`reducescatter` of several tensors."""
+    call = Call(
+        Kind.REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return run_compressed(call, members(tensors), compression)
+
+
+def grouped_reducescatter_async(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts `grouped_reducescatter`."""
+    call = Call(
+        Kind.REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor, grouped=True
+    )
+    return submit(call, members(tensors), list)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Waits until every member of the set has called it."""
+    if _compat.is_compiling():
+        _compiled.barrier(process_set)
+    else:
+        operations.barrier(process_set)
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and waits until all have. Returns the last to join.
+
+    `device` is not needed: a joined rank makes no tensors.
+    """
+    return operations.join()
+
+
+def _first(results: list[Tensor]) -> Tensor:
+    return results[0]
