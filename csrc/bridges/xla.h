@@ -11,7 +11,8 @@
 //   kind                              tensors   results
 //   allreduce, broadcast              1 or more One per tensor, of its type. May alias it.
 //   allgather, sparse_gather,         1 or more One per tensor, with the rows that will arrive.
-//     alltoall, reducescatter
+//     reducescatter
+//   alltoall                          1         The rows that will arrive.
 //   barrier                           none      none
 //   join                              none      tensor<i32>: the last rank to join
 //   compare_weights                   weights   none. Counts one step, and compares when it is due.

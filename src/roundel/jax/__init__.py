@@ -28,5 +28,6 @@ __all__ = [
     "broadcast_parameters",
     "join",
     "reducescatter",
+    "remove_process_set",
 ]
-__all__ += _basics.__all__
+__all__ += [name for name in _basics.__all__ if name not in __all__]

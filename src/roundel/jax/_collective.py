@@ -37,13 +37,15 @@ class Collective:
     on_tangents: bool = False
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        return list(primitive.bind(*arrays, collective=self))
+        # The engine's alltoall takes one tensor at a time.
+        groups = [[array] for array in arrays] if self.kind is Kind.ALLTOALL else [arrays]
+        return [result for group in groups for result in primitive.bind(*group, collective=self)]
 
-    def index(self) -> int:
-        """This rank's place among the members."""
-        index = self.process_set.rank()
-        assert index is not None
-        return index
+
+def member_index(process_set: ProcessSet) -> int:
+    """This rank's place in the set. Raises if it has none."""
+    id_of(process_set)
+    return process_set.rank() or 0
 
 
 def _result_types(*types: Any, collective: Collective) -> list[Any]:
@@ -56,7 +58,7 @@ def _result_types(*types: Any, collective: Collective) -> list[Any]:
         elif collective.kind is Kind.ALLGATHER:
             rows = sent[0] * size
         elif collective.kind is Kind.REDUCESCATTER:
-            rows = sent[0] // size + (collective.index() < sent[0] % size)
+            rows = sent[0] // size + (member_index(collective.process_set) < sent[0] % size)
         else:
             return sent
         return (rows, *sent[1:])

@@ -51,7 +51,7 @@ def wait_for_dispatched() -> None:
     if token is None:
         return
     try:
-        token.block_until_ready()  # type: ignore[no-untyped-call]
+        token.block_until_ready()
     except jax.errors.JaxRuntimeError:
         del tokens.current_tokens[COMMUNICATION]
         tokens.output_runtime_tokens.clear()
@@ -59,7 +59,7 @@ def wait_for_dispatched() -> None:
 
 
 def lower_custom_call(
-    ctx: mlir.LoweringRuleContext, target: str, operands: Sequence[Any], attributes: dict[str, Any]
+    ctx: Any, target: str, operands: Sequence[Any], attributes: dict[str, Any]
 ) -> Sequence[Any]:
     """Emits an FFI call whose last operand and last result are the token."""
     token_type = core.abstract_token
@@ -71,11 +71,11 @@ def lower_custom_call(
         with_token, *operands, ctx.tokens_in.get(COMMUNICATION), **attributes
     )
     _pass_on(ctx, token)
-    return results
+    return list(results)
 
 
 def lower_callback(
-    ctx: mlir.LoweringRuleContext, function: Callable[..., Any], operands: Sequence[Any]
+    ctx: Any, function: Callable[..., Any], operands: Sequence[Any]
 ) -> Sequence[Any]:
     """Emits a call of `function` on copies of the operands in host memory."""
     results, token, _ = mlir.emit_python_callback(
@@ -88,8 +88,8 @@ def lower_callback(
         has_side_effect=True,
     )
     _pass_on(ctx, token)
-    return results
+    return list(results)
 
 
-def _pass_on(ctx: mlir.LoweringRuleContext, token: Any) -> None:
+def _pass_on(ctx: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))

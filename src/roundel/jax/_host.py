@@ -10,7 +10,6 @@ import numpy as np
 
 from roundel.core import lifecycle, objects, operations
 from roundel.core.buffers import Buffer, dtype_code
-from roundel.core.errors import HorovodInternalError
 from roundel.jax import _compat
 
 Arguments = ParamSpec("Arguments")
@@ -28,7 +27,9 @@ def wait_for_dispatched() -> None:
     try:
         _compat.wait_for_dispatched()
     except jax.errors.JaxRuntimeError as error:
-        raise HorovodInternalError(f"An earlier compiled call failed: {error}") from error
+        # Its results raise. To raise here too would put this rank out of step with those on which
+        # JAX ran the program at once, and so has nothing left to report.
+        warnings.warn(f"An earlier compiled call failed: {error}", RuntimeWarning, stacklevel=1)
 
 
 def _in_program_order(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -50,12 +51,4 @@ broadcast_object = _in_program_order(objects.broadcast_object)
 join = _in_program_order(operations.join)
 remove_process_set = _in_program_order(lifecycle.remove_process_set)
 
-
-def _finish_before_shutdown() -> None:
-    try:
-        wait_for_dispatched()
-    except HorovodInternalError as error:
-        warnings.warn(str(error), RuntimeWarning, stacklevel=3)
-
-
-lifecycle.before_shutdown.append(_finish_before_shutdown)
+lifecycle.before_shutdown.append(wait_for_dispatched)

@@ -33,7 +33,7 @@ def register_lowerings(
     attributes: Callable[..., dict[str, Any]],
     on_accelerator: Callable[..., Sequence[Any]],
 ) -> None:
-    """`attributes` are those of csrc/bridges/xla.h. `on_accelerator` is traced, and uses `on_host`."""
+    """`attributes` are those of csrc/bridges/xla.h. `on_accelerator` is traced."""
 
     def on_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
         return _compat.lower_custom_call(ctx, _TARGET, operands, attributes(**params))

@@ -17,7 +17,7 @@ from roundel.core.errors import HorovodInternalError
 from roundel.core.operations import Kind, origin
 from roundel.core.process_set import ProcessSet, global_process_set, size_of
 from roundel.core.reduction import Adasum, Average, Sum, check_adasum, checked_op
-from roundel.jax._collective import Collective
+from roundel.jax._collective import Collective, member_index
 
 Tree = TypeVar("Tree")
 
@@ -77,7 +77,7 @@ def broadcast(
 def broadcast_parameters(
     params: Tree, root_rank: int, *, process_set: ProcessSet = global_process_set
 ) -> Tree:
-    """Returns the root's weights, optimizer state or both. Assign the result: nothing is in place."""
+    """Returns the root's weights, optimizer state or both. Nothing changes in place."""
     collective = _plan(Kind.BROADCAST, "parameters", process_set)
     root_rank = _whole(root_rank, "root_rank")
     return _apply(replace(collective, root_rank=root_rank, sends_weights=True), params)
@@ -159,7 +159,7 @@ def _plan(
     postscale_factor: float = 1.0,
 ) -> Collective:
     world.require(HorovodInternalError)
-    size_of(process_set)
+    member_index(process_set)
     try:
         factors = float(prescale_factor), float(postscale_factor)
     except TypeError:

@@ -51,7 +51,7 @@ def DistributedOptimizer(
 
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         raise ValueError(
-            f"optimizer must be an optax transformation, such as optax.adam(1e-3), not {optimizer!r}."
+            f"optimizer must be an optax transformation, like optax.adam(1e-3), not {optimizer!r}."
         )
     check_passes(backward_passes_per_step)
     prescale_factor, postscale_factor = predivide_factors(checked_op(op), gradient_predivide_factor)

@@ -16,7 +16,7 @@ from roundel.core.basics import rank
 from roundel.core.operations import Kind
 from roundel.core.process_set import size_of
 from roundel.core.reduction import Adasum, Average, Sum
-from roundel.jax._collective import Collective, primitive
+from roundel.jax._collective import Collective, member_index, primitive
 
 
 def _batch(
@@ -43,6 +43,9 @@ def _jvp(
     arrays: Sequence[Any], tangents: Sequence[Any], *, collective: Collective
 ) -> tuple[list[jax.Array], list[Any]]:
     results = collective(arrays)
+    equal_shares = collective.kind is Kind.ALLTOALL and collective.splits is None
+    if equal_shares and results[0].shape != jnp.shape(arrays[0]):
+        raise ValueError("To differentiate an alltoall of unequal row counts, pass splits.")
     # A tangent that is zero here need not be on other ranks, so all that can vary are sent.
     varying = [n for n, result in enumerate(results) if jnp.issubdtype(result.dtype, jnp.inexact)]
     linear = replace(collective, on_tangents=True, sends_weights=False)
@@ -86,7 +89,7 @@ def _allgather_gradient(
 ) -> list[jax.Array]:
     rows = [shape[0] for shape in shapes]
     (all_rows,) = replace(forward, gathered_rows=None)([jnp.array([rows])])
-    starts = all_rows[: forward.index()].sum(axis=0)
+    starts = all_rows[: member_index(forward.process_set)].sum(axis=0)
     return [
         jax.lax.dynamic_slice_in_dim(mean, starts[n], rows[n])
         for n, mean in enumerate(_mean(forward, incoming))
