@@ -91,6 +91,8 @@ class Operation {
   virtual char* allocate(size_t index, const Layout& layout) = 0;
 
   bool done() const { return done_.load(); }
+  // Ends an operation that no engine has taken.
+  void refuse(Status reason);
 
   Request request;
   // Runs exactly once after the operation is done, on any thread and with no lock held. After an
@@ -105,6 +107,7 @@ class Operation {
  private:
   friend class Engine;
   std::atomic<bool> done_{false};
+  bool has_waiter_ = false;
 };
 
 }  // namespace roundel

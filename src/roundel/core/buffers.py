@@ -30,7 +30,7 @@ def dtype_code(name: str) -> int:
 def _numpy_dtype_code(dtype: np.dtype[Any]) -> int:
     if not dtype.isnative:
         raise ValueError(
-            f"The dtype {dtype.str} has a foreign byte order. Convert it with astype({dtype.name!r})."
+            f"The dtype {dtype.str} has a foreign byte order. Use astype({dtype.name!r})."
         )
     extended = {"g": "longdouble", "G": "clongdouble"}
     return dtype_code(extended.get(dtype.char, dtype.name))

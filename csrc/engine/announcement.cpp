@@ -1,0 +1,119 @@
+#include "engine/announcement.h"
+
+#include <cstring>
+#include <stdexcept>
+#include <type_traits>
+
+namespace roundel {
+namespace {
+
+// Lists the fields once, for both directions.
+template <class Archive, class Self>
+void fields(Archive& archive, Self& self) {
+  archive(self.kind, self.op, self.on_device, self.equal_shapes, self.process_set, self.root,
+          self.prescale, self.postscale, self.ticket, self.time_ns, self.in_background, self.name,
+          self.origin, self.tensors, self.numbers, self.payload);
+}
+
+template <class T>
+constexpr bool kIsPlain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+struct Writer {
+  std::string record;
+
+  template <class... T>
+  void operator()(const T&... values) {
+    (write(values), ...);
+  }
+  void bytes(const void* from, size_t count) {
+    if (count) record.append(static_cast<const char*>(from), count);
+  }
+  void write(const Layout& layout) { (*this)(layout.dtype, layout.shape); }
+  template <class T>
+  void write(const std::optional<T>& value) {
+    write(value.has_value());
+    if (value) write(*value);
+  }
+  template <class T>
+  void write(const T& value) {
+    if constexpr (kIsPlain<T>) {
+      bytes(&value, sizeof value);
+    } else {
+      write(static_cast<uint32_t>(value.size()));
+      if constexpr (kIsPlain<typename T::value_type>) {
+        bytes(value.data(), value.size() * sizeof value[0]);
+      } else {
+        for (const auto& item : value) write(item);
+      }
+    }
+  }
+};
+
+struct Reader {
+  std::string_view rest;
+
+  template <class... T>
+  void operator()(T&... values) {
+    (read(values), ...);
+  }
+  void require(size_t count) {
+    if (count > rest.size()) throw std::logic_error("An announcement ends too early.");
+  }
+  void bytes(void* to, size_t count) {
+    require(count);
+    if (count) std::memcpy(to, rest.data(), count);
+    rest.remove_prefix(count);
+  }
+  void read(Layout& layout) { (*this)(layout.dtype, layout.shape); }
+  void read(bool& value) {
+    uint8_t byte;
+    read(byte);
+    value = byte != 0;
+  }
+  template <class T>
+  void read(std::optional<T>& value) {
+    bool present;
+    read(present);
+    if (present) read(value.emplace());
+  }
+  template <class T>
+  void read(T& value) {
+    if constexpr (kIsPlain<T>) {
+      bytes(&value, sizeof value);
+    } else {
+      uint32_t count;
+      read(count);
+      require(count);
+      value.resize(count);
+      if constexpr (kIsPlain<typename T::value_type>) {
+        bytes(value.data(), count * sizeof value[0]);
+      } else {
+        for (auto& item : value) read(item);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::string encode(const Announcement& announcement) {
+  Writer writer;
+  writer.record.reserve(256);
+  fields(writer, announcement);
+  return std::move(writer.record);
+}
+
+Announcement decode(std::string_view record) {
+  Announcement announcement;
+  Reader reader{record};
+  fields(reader, announcement);
+  return announcement;
+}
+
+size_t Match::index_of(int rank) const {
+  size_t index = 0;
+  while (index < parts.size() && parts[index].rank != rank) ++index;
+  return index;
+}
+
+}  // namespace roundel

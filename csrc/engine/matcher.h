@@ -1,0 +1,61 @@
+// Pairs up announcements. Every rank feeds its own Matcher the same announcements in the same
+// order, and so finds the same matches in the same order. It does no input or output.
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include "engine/announcement.h"
+
+namespace roundel {
+
+// What identifies a named operation.
+std::string key_of(const Signature& signature);
+
+class Matcher {
+ public:
+  struct Overdue {
+    std::string title;
+    int64_t since_ns;
+    std::vector<int> missing_ranks;
+  };
+
+  explicit Matcher(int world_size);
+
+  // Appends the matches that the announcement completes.
+  void add(Announcement announcement, std::vector<Match>& matches);
+
+  // Null for an unknown id.
+  Members members(int process_set) const;
+
+  // The operations that were first announced before the given time, oldest first.
+  std::vector<Overdue> overdue(int64_t before_ns) const;
+
+ private:
+  struct Pending {
+    uint64_t sequence = 0;
+    Members members;
+    std::vector<Announcement> parts;
+  };
+  using Table = std::unordered_map<std::string, Pending>;
+
+  std::vector<int> missing_ranks(const Pending& pending) const;
+  bool is_complete(const Pending& pending) const;
+  template <class Choose>
+  std::vector<Table::iterator> oldest_first(Choose choose);
+  Match take(Table::iterator entry);
+  void complete(Table::iterator entry, std::vector<Match>& matches);
+  void join(Announcement announcement, std::vector<Match>& matches);
+  void add_process_set(Match& match);
+  void remove_process_set(int id, std::vector<Match>& matches);
+
+  std::vector<Members> process_sets_;  // By id. A free id holds null.
+  Table pending_;
+  uint64_t sequence_ = 0;
+  std::map<std::tuple<int, Kind, int>, uint64_t> unnamed_counts_;  // By process set, kind and rank.
+  std::vector<bool> has_joined_;
+  std::vector<Announcement> joins_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,33 @@
+#include "engine/operation.h"
+
+#include <utility>
+
+namespace roundel {
+
+const char* name_of(Kind kind) {
+  constexpr const char* kNames[kKindCount] = {
+      "allreduce",          "allgather", "broadcast", "alltoall",        "reducescatter",
+      "sparse_gather",      "barrier",   "join",      "compare_weights", "add_process_set",
+      "remove_process_set", "shutdown"};
+  return kNames[static_cast<int>(kind)];
+}
+
+std::string Signature::title() const {
+  std::string title = name_of(kind);
+  if (!name.empty() && name != title) {
+    // Python puts the kind before a name, and users never typed that.
+    size_t start = name.rfind("grouped_" + title + ".", 0) == 0 ? title.size() + 9
+                   : name.rfind(title + ".", 0) == 0            ? title.size() + 1
+                                                                : 0;
+    title += " \"" + name.substr(start) + "\"";
+  }
+  return process_set == 0 ? title : title + " in process set " + std::to_string(process_set);
+}
+
+void Operation::refuse(Status reason) {
+  status = std::move(reason);
+  done_ = true;
+  if (on_done) std::exchange(on_done, nullptr)();
+}
+
+}  // namespace roundel

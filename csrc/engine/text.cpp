@@ -1,0 +1,58 @@
+#include "engine/text.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+namespace roundel {
+namespace {
+
+constexpr size_t kMostValuesShown = 4;
+
+}  // namespace
+
+std::string ranks_text(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += (first ? ", " : "") + std::to_string(ranks[first]);
+    if (last > first) text += "-" + std::to_string(ranks[last]);
+  }
+  return text;
+}
+
+std::string number_text(double number) {
+  char text[32];
+  for (int digits = 6; digits <= 17; ++digits) {
+    std::snprintf(text, sizeof text, "%.*g", digits, number);
+    if (std::strtod(text, nullptr) == number) break;
+  }
+  return text;
+}
+
+std::string who_said_what(const std::vector<Announcement>& parts, const char* verb,
+                          const std::function<std::string(const Announcement&)>& value_of) {
+  std::vector<std::pair<std::string, std::vector<int>>> groups;
+  std::vector<int> others;
+  for (const Announcement& part : parts) {
+    std::string value = value_of(part);
+    auto group = std::find_if(groups.begin(), groups.end(),
+                              [&](const auto& each) { return each.first == value; });
+    if (group != groups.end()) {
+      group->second.push_back(part.rank);
+    } else if (groups.size() < kMostValuesShown) {
+      groups.push_back({value, {part.rank}});
+    } else {
+      others.push_back(part.rank);
+    }
+  }
+  if (!others.empty()) groups.emplace_back("something else", others);
+  std::string text;
+  for (const auto& [value, ranks] : groups) {
+    text += (text.empty() ? "" : "; ") + ranks_text(ranks) + " " + verb + " " + value;
+  }
+  text[0] = 'R';
+  return text;
+}
+
+}  // namespace roundel

@@ -1,0 +1,22 @@
+// Pieces of messages.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/announcement.h"
+
+namespace roundel {
+
+// "rank 3", or "ranks 0-2, 5". The ranks are sorted.
+std::string ranks_text(const std::vector<int>& ranks);
+
+// The shortest text that tells this number from every other.
+std::string number_text(double number);
+
+// "Ranks 0-2 sent (3, 4); rank 3 sent (3, 5)", with "sent" as the verb.
+std::string who_said_what(const std::vector<Announcement>& parts, const char* verb,
+                          const std::function<std::string(const Announcement&)>& value_of);
+
+}  // namespace roundel

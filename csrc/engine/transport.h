@@ -1,0 +1,30 @@
+// How the bytes of a matched operation move. All ranks start their transfers in the same order,
+// one at a time. Nothing here may block: a transport rings the Doorbell of a rank that can go on.
+#pragma once
+
+#include <memory>
+
+#include "engine/announcement.h"
+
+namespace roundel {
+
+// Destroying an unfinished Transfer abandons it.
+class Transfer {
+ public:
+  enum class Progress { kWaiting, kMoved, kDone };
+
+  virtual ~Transfer() = default;
+  // Does a small, bounded piece of work. Successive calls may come from different threads.
+  virtual Progress poll() = 0;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  // What should ride with the request's announcement, if anything.
+  virtual std::optional<std::vector<char>> payload(const Request& request) const = 0;
+  // The request has its outputs. It and the match outlive the Transfer.
+  virtual std::unique_ptr<Transfer> start(const Request& request, const Match& match) = 0;
+};
+
+}  // namespace roundel

@@ -1,0 +1,238 @@
+// The loops, written once. Each instruction set's source file includes this with its own flags.
+//
+// Everything here has internal linkage and calls no inline function of the standard library:
+// the linker would keep one copy of that, and might keep the one with AVX-512 in it.
+#pragma once
+
+#include <limits>
+#include <type_traits>
+
+#include "kernels/formats.h"
+#include "kernels/kernels.h"
+
+namespace roundel {
+namespace {
+
+// Elements that are widened and accumulated at a time, so that they stay in the first-level cache.
+constexpr size_t kBlock = 512;
+// Dot products keep this many partial sums on every instruction set, and so round alike.
+constexpr size_t kLanes = 8;
+
+template <class T>
+struct Complex {
+  T real, imag;
+};
+
+// Integers wrap, which signed arithmetic may not do.
+template <class T>
+using Wrapping = std::conditional_t<std::is_integral_v<T>,
+                                    std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, T>;
+
+struct Add {
+  template <class T>
+  static T apply(T a, T b) {
+    return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));
+  }
+};
+
+struct Multiply {
+  template <class T>
+  static T apply(T a, T b) {
+    return static_cast<T>(static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b));
+  }
+  template <class T>
+  static Complex<T> apply(Complex<T> a, Complex<T> b) {
+    return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+  }
+};
+
+// A NaN on either side wins, as in NumPy.
+struct Least {
+  template <class T>
+  static T apply(T a, T b) {
+    return (a < b) | (a != a) ? a : b;
+  }
+};
+
+struct Greatest {
+  template <class T>
+  static T apply(T a, T b) {
+    return (a > b) | (a != a) ? a : b;
+  }
+};
+
+template <class T>
+T scaled(T value, double factor) {
+  if constexpr (std::is_integral_v<T>) {
+    constexpr T kLowest = std::numeric_limits<T>::min(), kHighest = std::numeric_limits<T>::max();
+    double product = static_cast<double>(value) * factor;
+    if (product >= static_cast<double>(kHighest)) return kHighest;
+    return product <= static_cast<double>(kLowest) ? kLowest : static_cast<T>(product);
+  } else {
+    return value * static_cast<T>(factor);
+  }
+}
+
+template <class T>
+Complex<T> scaled(Complex<T> value, double factor) {
+  return {scaled(value.real, factor), scaled(value.imag, factor)};
+}
+
+template <class T, class Element>
+void fill(T* out, size_t count, Element element) {
+  // An output may be an input, element for element, but never overlaps one otherwise.
+#pragma GCC ivdep
+  for (size_t i = 0; i < count; ++i) out[i] = element(i);
+}
+
+template <class Visit>
+void for_each_block(size_t count, Visit visit) {
+  for (size_t at = 0; at < count; at += kBlock)
+    visit(at, count - at < kBlock ? count - at : kBlock);
+}
+
+template <class Format, class Op>
+void reduce_with(const char* const* inputs, size_t input_count, char* out, size_t count,
+                 double factor) {
+  using Wide = typename Format::Wide;
+  alignas(64) Wide partial[kBlock], widened[kBlock];
+  for_each_block(count, [&](size_t at, size_t n) {
+    const Wide* a = Format::load(inputs[0], at, n, partial);
+    for (size_t input = 1; input + 1 < input_count; ++input) {
+      const Wide* b = Format::load(inputs[input], at, n, widened);
+      fill(partial, n, [=](size_t i) { return Op::apply(a[i], b[i]); });
+      a = partial;
+    }
+    Wide* result = Format::target(out, at, partial);
+    if (input_count > 1) {
+      const Wide* b = Format::load(inputs[input_count - 1], at, n, widened);
+      if (factor == 1) {
+        fill(result, n, [=](size_t i) { return Op::apply(a[i], b[i]); });
+      } else {
+        fill(result, n, [=](size_t i) { return scaled(Op::apply(a[i], b[i]), factor); });
+      }
+    } else if (factor == 1) {
+      fill(result, n, [=](size_t i) { return a[i]; });
+    } else {
+      fill(result, n, [=](size_t i) { return scaled(a[i], factor); });
+    }
+    Format::store(result, out, at, n);
+  });
+}
+
+using ReduceLoop = void (*)(const char* const*, size_t, char*, size_t, double);
+
+template <class Format>
+ReduceLoop loop_for(ReduceOp op) {
+  if (op == ReduceOp::kMin) return reduce_with<Format, Least>;
+  if (op == ReduceOp::kMax) return reduce_with<Format, Greatest>;
+  if (op == ReduceOp::kProduct) return reduce_with<Format, Multiply>;
+  return reduce_with<Format, Add>;
+}
+
+template <class T>
+ReduceLoop complex_loop_for(ReduceOp op, size_t* count) {
+  if (op == ReduceOp::kProduct) return reduce_with<Plain<Complex<T>>, Multiply>;
+  *count *= 2;
+  return reduce_with<Plain<T>, Add>;
+}
+
+template <class Visit>
+auto with_float_format(DType dtype, Visit visit) {
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat32) return visit(Plain<float>{});
+  if (dtype == DType::kFloat64) return visit(Plain<double>{});
+  return visit(Plain<long double>{});
+}
+
+ReduceLoop choose_loop(DType dtype, ReduceOp op, size_t* count) {
+  switch (dtype) {
+    case DType::kBool: {
+      bool needs_all = op == ReduceOp::kMin || op == ReduceOp::kProduct;
+      return loop_for<Plain<uint8_t>>(needs_all ? ReduceOp::kMin : ReduceOp::kMax);
+    }
+    case DType::kInt8:
+      return loop_for<Plain<int8_t>>(op);
+    case DType::kUInt8:
+      return loop_for<Plain<uint8_t>>(op);
+    case DType::kInt16:
+      return loop_for<Plain<int16_t>>(op);
+    case DType::kUInt16:
+      return loop_for<Plain<uint16_t>>(op);
+    case DType::kInt32:
+      return loop_for<Plain<int32_t>>(op);
+    case DType::kUInt32:
+      return loop_for<Plain<uint32_t>>(op);
+    case DType::kInt64:
+      return loop_for<Plain<int64_t>>(op);
+    case DType::kUInt64:
+      return loop_for<Plain<uint64_t>>(op);
+    case DType::kComplex64:
+      return complex_loop_for<float>(op, count);
+    case DType::kComplex128:
+      return complex_loop_for<double>(op, count);
+    case DType::kComplexLongDouble:
+      return complex_loop_for<long double>(op, count);
+    default:
+      return with_float_format(dtype, [=](auto format) { return loop_for<decltype(format)>(op); });
+  }
+}
+
+void reduce(DType dtype, ReduceOp op, const char* const* inputs, size_t input_count, char* out,
+            size_t count, double factor) {
+  StandardFloatMode mode;
+  ReduceLoop loop = choose_loop(dtype, op, &count);
+  loop(inputs, input_count, out, count, factor);
+}
+
+// Calls visit(format, a, b, at, n) on each block of two float arrays, widened.
+template <class Visit>
+void for_each_block_pair(DType dtype, const char* a, const char* b, size_t count, Visit visit) {
+  StandardFloatMode mode;
+  with_float_format(dtype, [&](auto format) {
+    alignas(64) typename decltype(format)::Wide wide_a[kBlock], wide_b[kBlock];
+    for_each_block(count, [&](size_t at, size_t n) {
+      visit(format, format.load(a, at, n, wide_a), format.load(b, at, n, wide_b), at, n);
+    });
+  });
+}
+
+void add_dot_products(DType dtype, const char* a, const char* b, size_t count,
+                      DotProducts* totals) {
+  for_each_block_pair(dtype, a, b, count, [=](auto, auto* x, auto* y, size_t, size_t n) {
+    double ab[kLanes] = {}, aa[kLanes] = {}, bb[kLanes] = {};
+    auto add = [&](size_t lane, double p, double q) {
+      ab[lane] += p * q;
+      aa[lane] += p * p;
+      bb[lane] += q * q;
+    };
+    size_t i = 0;
+    for (; i + kLanes <= n; i += kLanes) {
+      for (size_t lane = 0; lane < kLanes; ++lane) add(lane, x[i + lane], y[i + lane]);
+    }
+    for (; i < n; ++i) add(0, x[i], y[i]);
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      totals->ab += ab[lane];
+      totals->aa += aa[lane];
+      totals->bb += bb[lane];
+    }
+  });
+}
+
+void blend(DType dtype, const char* a, double a_factor, const char* b, double b_factor, char* out,
+           size_t count) {
+  for_each_block_pair(dtype, a, b, count, [=](auto format, auto* x, auto* y, size_t at, size_t n) {
+    alignas(64) typename decltype(format)::Wide block[kBlock];
+    auto* result = format.target(out, at, block);
+    fill(result, n, [=](size_t i) { return x[i] * a_factor + y[i] * b_factor; });
+    format.store(result, out, at, n);
+  });
+}
+
+constexpr Kernels kernels_named(const char* instruction_set) {
+  return {instruction_set, reduce, add_dot_products, blend};
+}
+
+}  // namespace
+}  // namespace roundel

@@ -1,0 +1,309 @@
+// roundel._native: the engine, for Python. src/roundel/_native.pyi has the signatures.
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <system_error>
+
+#include "bridges/world.h"
+#include "engine/engine.h"
+#include "shm/transport.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace roundel {
+namespace {
+
+// A wait comes back to Python this often, to run signal handlers.
+constexpr int64_t kWaitSliceNs = 50 * kMillisecond;
+constexpr size_t kHugePage = 2 << 20;
+
+[[noreturn]] void raise(const Status& status) {
+  nb::object type = status.failure == Failure::kBadArgument ? nb::borrow(PyExc_ValueError)
+                    : status.failure == Failure::kNotImplemented
+                        ? nb::borrow(PyExc_NotImplementedError)
+                        : nb::module_::import_("roundel.core.errors").attr("HorovodInternalError");
+  const std::string& text = status.message;
+  PyErr_SetObject(type.ptr(),
+                  nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")).ptr());
+  throw nb::python_error();
+}
+
+template <class Body>
+void without_gil(Body body) {
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    body();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (abi::__forced_unwind&) {
+    // Python ends a daemon thread that wakes up during exit. Unwinding from here would abort.
+    for (;;) pause();
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+// An operation whose results, if it needs memory for them, become NumPy arrays.
+struct HostOperation : Operation {
+  char* allocate(size_t, const Layout& layout) override {
+    const size_t bytes = std::max<size_t>(layout.bytes(), 1);
+    const bool is_huge = bytes >= 2 * kHugePage;
+    void* block = nullptr;
+    if (posix_memalign(&block, is_huge ? kHugePage : 64, bytes) != 0) return nullptr;
+    // Page faults would otherwise take longer than the transfer.
+    if (is_huge) madvise(block, bytes, MADV_HUGEPAGE);
+    memory.emplace_back(block, std::free);
+    return static_cast<char*>(block);
+  }
+
+  std::vector<std::shared_ptr<void>> memory;
+};
+
+// An operation, with the Python objects that own its buffers. Needs the GIL.
+struct Submission {
+  std::shared_ptr<HostOperation> operation = std::make_shared<HostOperation>();
+  std::vector<nb::object> owners;
+};
+
+// Submissions that Python has dropped before they were done. Never destroyed, as that needs the
+// GIL.
+std::deque<Submission>& orphans = *new std::deque<Submission>;
+
+// Looks at a few more than can have been added since, so an orphan that never ends blocks none.
+void release_orphans() {
+  for (int i = 0; i < 2 && !orphans.empty(); ++i) {
+    Submission orphan = std::move(orphans.front());
+    orphans.pop_front();
+    if (!orphan.operation->done()) orphans.push_back(std::move(orphan));
+  }
+}
+
+// See src/roundel/core/buffers.py.
+Buffer read_buffer(nb::handle description, bool writes, Submission& submission) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  Buffer buffer;
+  buffer.dtype = static_cast<DType>(nb::cast<uint8_t>(fields[1]));
+  submission.owners.push_back(fields[0]);
+  if (fields.size() > 2) {
+    buffer.data = reinterpret_cast<char*>(nb::cast<uintptr_t>(fields[2]));
+    buffer.shape = nb::cast<Shape>(fields[3]);
+    if (!fields[4].is_none()) buffer.strides = nb::cast<Shape>(fields[4]);
+    for (int64_t& stride : buffer.strides) stride *= static_cast<int64_t>(size_of(buffer.dtype));
+    return buffer;
+  }
+  // Without a format, so that dtypes from outside NumPy pass too.
+  Py_buffer view;
+  if (PyObject_GetBuffer(submission.owners.back().ptr(), &view, PyBUF_STRIDES) != 0) {
+    throw nb::python_error();
+  }
+  buffer.data = static_cast<char*>(view.buf);
+  buffer.shape.assign(view.shape, view.shape + view.ndim);
+  buffer.strides.assign(view.strides, view.strides + view.ndim);
+  const bool is_read_only = view.readonly;
+  PyBuffer_Release(&view);
+  if (writes && is_read_only) {
+    raise({Failure::kBadArgument, submission.operation->request.title() +
+                                      ": the array is read-only, so it can't be overwritten."});
+  }
+  return buffer;
+}
+
+class PythonOperation {
+ public:
+  PythonOperation(std::shared_ptr<Engine> engine, Submission submission)
+      : engine_(std::move(engine)), submission_(std::move(submission)) {}
+  PythonOperation(PythonOperation&&) = default;
+  ~PythonOperation() {
+    if (submission_.operation && !operation().done()) orphans.push_back(std::move(submission_));
+  }
+
+  HostOperation& operation() const { return *submission_.operation; }
+
+  void start(bool waits) {
+    if (!waits) {
+      if (!engine_->submit(submission_.operation)) raise(operation().status);
+      return;
+    }
+    without_gil([&] { engine_->run(submission_.operation, kWaitSliceNs); });
+    wait();
+  }
+
+  bool done() const { return engine_->wait(operation(), 0); }
+
+  void wait() const {
+    while (!done()) {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      without_gil([&] { engine_->wait(operation(), kWaitSliceNs); });
+    }
+    if (!operation().status.ok()) raise(operation().status);
+  }
+
+  nb::list allocated() const {
+    wait();
+    nb::list results;
+    for (size_t i = 0; i < operation().memory.size(); ++i) {
+      const Buffer& output = operation().request.outputs[i];
+      nb::capsule owner(new std::shared_ptr<void>(operation().memory[i]), [](void* share) noexcept {
+        delete static_cast<std::shared_ptr<void>*>(share);
+      });
+      nb::ndarray<nb::numpy, uint8_t> bytes(output.data, {output.bytes()}, owner);
+      results.append(nb::make_tuple(bytes, output.shape));
+    }
+    return results;
+  }
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  Submission submission_;
+};
+
+// 0 means never.
+int64_t limit_ns(double seconds) {
+  return seconds > 0 && seconds < kForever / kSecond ? static_cast<int64_t>(seconds * kSecond)
+                                                     : kForever;
+}
+
+struct PythonEngine {
+  PythonEngine(int rank, int size, std::string host, int cores, int segment_fd,
+               double start_timeout_s, double hold_s, double stall_warning_s,
+               double stall_shutdown_s, bool warns, bool log_hides_time, bool check)
+      : rank(rank), size(size) {
+    auto segment = std::make_shared<const Segment>(segment_fd, size, cores);
+    segment->reserve(segment_fd, rank);
+    Config config{rank,
+                  std::move(host),
+                  limit_ns(start_timeout_s),
+                  hold_s > 0 ? limit_ns(hold_s) : 0,
+                  limit_ns(stall_warning_s),
+                  limit_ns(stall_shutdown_s),
+                  warns,
+                  log_hides_time,
+                  check};
+    engine = Engine::start(config, segment, make_shared_memory_transport(*segment, rank));
+  }
+
+  PythonOperation submit(Kind kind, std::string name, int process_set, nb::handle inputs,
+                         nb::handle outputs, uint8_t op, int root, double prescale,
+                         double postscale, std::optional<std::vector<int64_t>> numbers,
+                         bool on_device, bool sends_weights, std::vector<std::string> labels,
+                         std::string origin, bool waits) {
+    release_orphans();
+    Submission submission;
+    Request& request = submission.operation->request;
+    static_cast<Signature&>(request) = {
+        kind, std::move(name), process_set, static_cast<ReduceOp>(op), prescale, postscale,
+        root, on_device,       false,       std::move(origin)};
+    request.numbers = std::move(numbers);
+    request.sends_weights = sends_weights;
+    request.labels = std::move(labels);
+    const bool in_place = outputs.is(inputs);
+    const bool is_root = kind == Kind::kBroadcast && root == rank;
+    for (nb::handle input : inputs) {
+      request.inputs.push_back(read_buffer(input, in_place && !is_root, submission));
+    }
+    if (in_place) {
+      request.outputs = request.inputs;
+    } else {
+      for (nb::handle output : outputs) {
+        request.outputs.push_back(read_buffer(output, true, submission));
+      }
+    }
+    PythonOperation operation(engine, std::move(submission));
+    operation.start(waits);
+    return operation;
+  }
+
+  void shutdown() {
+    without_gil([&] { engine->shutdown(); });
+    if (serves_bridges) world::set_engine(nullptr, {});
+    serves_bridges = false;
+    for (size_t i = orphans.size(); i > 0; --i) release_orphans();
+  }
+
+  const int rank, size;
+  std::shared_ptr<Engine> engine;
+  bool serves_bridges = false;
+};
+
+void translate_system_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    nb::object text = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), text).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace roundel
+
+NB_MODULE(_native, module) {
+  using namespace roundel;
+  // Handles in a script's globals outlive the module, and that is no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_system_error);
+
+  nb::dict dtypes;
+  for (int code = 0; code < kDTypeCount; ++code) dtypes[name_of(static_cast<DType>(code))] = code;
+  module.attr("DTYPES") = dtypes;
+  module.attr("NOT_INITIALIZED") = world::not_initialized().message;
+  module.attr("INSTRUCTION_SET") = best_kernels().instruction_set;
+
+  nb::enum_<Kind>(module, "Kind")
+      .value("ALLREDUCE", Kind::kAllreduce)
+      .value("ALLGATHER", Kind::kAllgather)
+      .value("BROADCAST", Kind::kBroadcast)
+      .value("ALLTOALL", Kind::kAlltoall)
+      .value("REDUCESCATTER", Kind::kReducescatter)
+      .value("SPARSE_GATHER", Kind::kSparseGather)
+      .value("BARRIER", Kind::kBarrier)
+      .value("JOIN", Kind::kJoin)
+      .value("COMPARE_WEIGHTS", Kind::kCompareWeights)
+      .value("ADD_PROCESS_SET", Kind::kAddProcessSet)
+      .value("REMOVE_PROCESS_SET", Kind::kRemoveProcessSet);
+
+  nb::class_<PythonOperation>(module, "Operation")
+      .def("done", &PythonOperation::done)
+      .def("wait", &PythonOperation::wait)
+      .def("allocated", &PythonOperation::allocated)
+      .def_prop_ro("received_splits",
+                   [](const PythonOperation& self) { return self.operation().received_splits; })
+      .def_prop_ro("value", [](const PythonOperation& self) { return self.operation().value; });
+
+  nb::class_<PythonEngine>(module, "Engine")
+      .def(nb::init<int, int, std::string, int, int, double, double, double, double, bool, bool,
+                    bool>(),
+           nb::kw_only(), "rank"_a, "size"_a, "host"_a, "cores"_a, "segment_fd"_a,
+           "start_timeout_s"_a, "hold_s"_a, "stall_warning_s"_a, "stall_shutdown_s"_a, "warns"_a,
+           "log_hides_time"_a, "check"_a)
+      .def("submit", &PythonEngine::submit, "kind"_a, "name"_a, "process_set"_a, "inputs"_a,
+           "outputs"_a, "op"_a, "root"_a, "prescale"_a, "postscale"_a, "numbers"_a.none(),
+           "on_device"_a, "sends_weights"_a, "labels"_a, "origin"_a, "wait"_a)
+      .def("count_step",
+           [](PythonEngine& self, const std::string& watch, int process_set) {
+             return self.engine->count_step(watch, process_set);
+           })
+      .def("start_timeline",
+           [](PythonEngine& self, nb::bytes path, bool mark_cycles) {
+             self.engine->start_timeline({path.c_str(), path.size()}, mark_cycles);
+           })
+      .def("stop_timeline", [](PythonEngine& self) { self.engine->stop_timeline(); })
+      .def("serve_bridges",
+           [](PythonEngine& self, int local_rank, int local_size) {
+             world::set_engine(self.engine, {self.rank, self.size, local_rank, local_size});
+             self.serves_bridges = true;
+           })
+      .def("fail", [](PythonEngine& self, const std::string& reason) { self.engine->fail(reason); })
+      .def("shutdown", &PythonEngine::shutdown);
+}

@@ -1,0 +1,106 @@
+// The memory that the ranks of a host share. It starts as all zeros, so no rank has to set it up.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+
+#include "shm/doorbell.h"
+
+namespace roundel {
+
+// Two cache lines, because processors fetch them in pairs.
+constexpr size_t kLineBytes = 128;
+
+// Tells the other ranks at once, and without a heartbeat, when this process ends in any way: the
+// kernel marks a robust mutex whose holder has died.
+class Lifeline {
+ public:
+  enum State : uint32_t { kNotStarted, kHeld, kReleased, kDead };
+
+  // From one thread, which lives as long as the engine runs.
+  void hold();
+  void release();
+
+  State state();
+
+ private:
+  std::atomic<State> state_;
+  pthread_mutex_t mutex_;
+};
+
+struct RankState {
+  alignas(kLineBytes) Doorbell doorbell;
+  std::atomic<uint64_t> log_cursor;
+  alignas(kLineBytes) Lifeline lifeline;
+};
+
+// A piece of a record in the Log.
+struct alignas(kLineBytes) Cell {
+  std::atomic<uint64_t> stamp;  // The cell's position plus one, once it is written.
+  uint16_t rank;
+  uint8_t length;
+  bool ends_record;
+  char bytes[kLineBytes - 12];
+};
+
+class Segment {
+ public:
+  static constexpr size_t kCellCount = 8192;
+
+  // Sizes and maps the file. All ranks pass the same `size` and `cores`. Throws std::system_error.
+  Segment(int fd, int size, int cores);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  // Takes the rank's pages now, near its cores, so that a lack of memory is an error and not a
+  // SIGBUS later on. Throws std::system_error.
+  void reserve(int fd, int rank) const;
+
+  int size() const { return size_; }
+  // Whether ranks have to take turns on the cores.
+  bool crowded() const { return crowded_; }
+
+  RankState& rank(int rank) const { return ranks_[rank]; }
+  void ring_everyone() const;
+
+  std::atomic<uint64_t>& log_tail() const { return header_->log_tail; }
+  Cell& cell(uint64_t position) const { return cells_[position % kCellCount]; }
+
+  // How many steps `writer` has finished in transfers that included `reader`.
+  std::atomic<uint32_t>& arrivals(int writer, int reader) const {
+    return arrivals_[writer * arrivals_per_row_ + reader];
+  }
+  size_t slot_bytes() const { return slot_bytes_; }
+  // Steps alternate between a rank's two slots.
+  char* slot(int rank, size_t step) const { return slots_ + (2 * rank + step % 2) * slot_bytes_; }
+
+  // Ends the job for every rank. The first reason stands.
+  void fail(const std::string& reason) const;
+  bool failed() const { return header_->failed; }
+  // Whoever has claimed the reason may still be writing it.
+  std::string failure() const { return failed() ? header_->failure : "several ranks failed."; }
+
+ private:
+  struct Header {
+    alignas(kLineBytes) std::atomic<uint64_t> log_tail;
+    alignas(kLineBytes) std::atomic<bool> failed;
+    std::atomic<bool> failure_claimed;
+    char failure[2048];
+  };
+
+  const int size_;
+  const bool crowded_;
+  const size_t slot_bytes_, arrivals_per_row_;
+  size_t bytes_;
+  Header* header_;
+  RankState* ranks_;
+  std::atomic<uint32_t>* arrivals_;
+  Cell* cells_;
+  char* slots_;
+};
+
+}  // namespace roundel
