@@ -31,7 +31,7 @@ def keep_in_order(operator: Any) -> None:
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `torch.compiler.disable`, but the compiler isn't imported until the first call."""
-    return cast(Callable[Arguments, Result], torch._disable_dynamo(function))
+    return cast(Callable[Arguments, Result], torch._compile._disable_dynamo(function))
 
 
 def _bump_version_unless_inference(tensor: Tensor) -> None:

@@ -168,7 +168,7 @@ class GradientExchange:
 
     def _other_owners(self) -> Iterable["GradientExchange"]:
         """The newer wrappers that reduce some of these parameters. Takes back a dead one's."""
-        owners = {}
+        owners: dict[GradientExchange, None] = {}
         for key, slot in self._slots.items():
             if slot.hook is None:
                 owner = _owners.get(key)

@@ -60,7 +60,7 @@ def DistributedOptimizer(
     if uses_adasum:
         check_adasum(process_set)
 
-    plain_class = getattr(optimizer, "_plain_class", type(optimizer))
+    plain_class: Any = getattr(optimizer, "_plain_class", type(optimizer))
     wrapper: _Wrapper = object.__new__(
         _subclass(_AdasumWrapper if uses_adasum else _GradientWrapper, plain_class)
     )

@@ -1,0 +1,88 @@
+"""The PyTorch binding, in real jobs."""
+
+import re
+
+import jobs
+import pytest
+
+EAGER = [f"checks_{topic}.py" for topic in ("ops", "errors", "gradients", "optimizer", "state")]
+
+test_eager = jobs.checks(__file__, *EAGER, sizes=[2, 3])
+test_newest = pytest.mark.newest(
+    jobs.checks(
+        __file__,
+        "checks_scaler.py",
+        "checks_compile.py",
+        "checks_compiled_training.py",
+        env={"TEST_BACKEND": "aot_eager"},
+    )
+)
+test_inductor = pytest.mark.newest(
+    jobs.checks(
+        __file__,
+        "checks_compile.py",
+        sizes=[],
+        slow_sizes=[3],
+        timeout=900,
+        env={"TEST_BACKEND": "inductor"},
+    )
+)
+test_oldest = pytest.mark.oldest(
+    jobs.checks(__file__, "checks_compile_old.py", "checks_compiled_training.py")
+)
+
+TRAINING = """
+    import torch
+    import roundel.torch as hvd
+
+    hvd.init()
+
+    def train(name, broadcast_after_step=None, drift_in_step=None):
+        torch.manual_seed(0 if drift_in_step else hvd.rank())
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 1, bias=False)})
+        plain = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = hvd.DistributedOptimizer(plain, model.named_parameters())
+        for step in range(1, 41):
+            optimizer.zero_grad()
+            model[name](torch.randn(4, 2) + hvd.rank()).square().mean().backward()
+            if step == drift_in_step:
+                model[name].weight.data += hvd.rank()
+            try:
+                optimizer.step()
+            except hvd.HorovodInternalError as error:
+                print(f"step {step} failed:", str(error).replace("\\n", " "))
+                return
+            if step == broadcast_after_step:
+                hvd.broadcast_parameters(model.state_dict(), 0)
+
+    train("broadcast_late", broadcast_after_step=1)
+"""
+
+
+def test_diverged_weights_give_one_warning():
+    job = jobs.succeeded(jobs.script(2, TRAINING + '    train("never_broadcast")\n'))
+    assert job.stderr.count("never_broadcast.weight") == 1
+    assert "broadcast_late" not in job.stderr
+    assert "failed" not in job.stdout
+
+
+def test_check_makes_divergence_and_crossed_lines_errors():
+    source = """
+    train("drifting", drift_in_step=23)
+    try:
+        if hvd.rank():
+            hvd.allreduce(torch.ones(1))
+        else:
+            hvd.allreduce(torch.ones(1))
+    except hvd.HorovodInternalError as error:
+        print(error)
+    """
+    job = jobs.succeeded(jobs.script(2, TRAINING + source, flags=["--check"]))
+    assert len(re.findall(r"step 23 failed:.*drifting\.weight", job.stdout)) == 2
+    assert job.stdout.count("failed") == 2
+    assert len(set(re.findall(r"script\.py:\d+", job.stdout + job.stderr))) == 2
+
+
+def test_the_example_learns():
+    job = jobs.succeeded(jobs.run(2, jobs.ROOT / "examples" / "torch_digits.py"))
+    assert float(re.search(r"test accuracy (\S+)", job.stdout)[1]) >= 0.95
