@@ -194,13 +194,17 @@ def check_a_step_straight_after_synchronize_warns_once():
 
 def check_ranks_use_different_parts_of_the_model():
     def loss(model, step, rank):
-        return loss_of(model[(step + rank) % 3], step, rank) + 0 * (
-            sum(each.sum() for each in model.parameters()) if model is not ours else 0
-        )
+        return loss_of(model[(step + rank) % 3], step, rank)
 
     for groups in (None, 2):
-        ours = nn.ModuleList(network(seed) for seed in range(3))
-        Twins(ours, loss=loss, groups=groups).train().compare()
+        twins = Twins(nn.ModuleList(map(network, range(3))), loss=loss, groups=groups)
+        # A part that no rank has used gets zeros, so it still decays.
+        for parameter in twins.lone_model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for step in range(3):
+            twins.model.zero_grad()
+            twins.train([step], set_to_none=False)
+        twins.compare()
 
 
 def check_closures():
@@ -402,9 +406,8 @@ def check_ranks_without_a_sparse_gradient():
 
     for options in [{}, {"groups": 1}, {"sparse_as_dense": True}]:
         Twins(Lookup(), plain_sgd, loss, **options).train(range(4)).compare()
-    twins = Twins(Lookup(), sparse_adam, loss)
-    twins.optimizer.step()
-    twins.train(range(1, 4)).compare()
+    Twins(Lookup(), sparse_adam, loss).train(range(1, 4)).compare()
+    Twins(Lookup(), sparse_adam, loss).train([0]).compare()
 
 
 def check_a_gradient_that_is_sparse_on_some_ranks_only():
