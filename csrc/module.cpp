@@ -31,8 +31,9 @@ constexpr size_t kHugePage = 2 << 20;
                         ? nb::borrow(PyExc_NotImplementedError)
                         : nb::module_::import_("roundel.core.errors").attr("HorovodInternalError");
   const std::string& text = status.message;
-  PyErr_SetObject(type.ptr(),
-                  nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")).ptr());
+  nb::object error = type(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")));
+  error.attr("failure") = status.failure;
+  PyErr_SetObject(type.ptr(), error.ptr());
   throw nb::python_error();
 }
 
@@ -272,6 +273,13 @@ NB_MODULE(_native, module) {
       .value("COMPARE_WEIGHTS", Kind::kCompareWeights)
       .value("ADD_PROCESS_SET", Kind::kAddProcessSet)
       .value("REMOVE_PROCESS_SET", Kind::kRemoveProcessSet);
+
+  nb::enum_<Failure>(module, "Failure")
+      .value("BAD_ARGUMENT", Failure::kBadArgument)
+      .value("PRECONDITION", Failure::kPrecondition)
+      .value("UNSUPPORTED_OP", Failure::kUnsupportedOp)
+      .value("NOT_IMPLEMENTED", Failure::kNotImplemented)
+      .value("JOB_ENDED", Failure::kJobEnded);
 
   nb::class_<PythonOperation>(module, "Operation")
       .def("done", &PythonOperation::done)

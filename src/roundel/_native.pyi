@@ -22,6 +22,14 @@ class Kind(enum.Enum):
     ADD_PROCESS_SET = 9
     REMOVE_PROCESS_SET = 10
 
+# The `failure` attribute of each exception that the engine raises.
+class Failure(enum.Enum):
+    BAD_ARGUMENT = 1
+    PRECONDITION = 2
+    UNSUPPORTED_OP = 3
+    NOT_IMPLEMENTED = 4
+    JOB_ENDED = 5
+
 class Operation:
     def done(self) -> bool: ...
     def wait(self) -> None: ...
