@@ -1,0 +1,3 @@
+"""Alias of `roundel.elastic`."""
+
+from roundel.elastic import *

@@ -1,0 +1,3 @@
+"""The exceptions that scripts catch."""
+
+from roundel.core.errors import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.data`."""
+
+from roundel.data import *

@@ -1,0 +1,5 @@
+"""Starting a job from Python."""
+
+from roundel.launch import run
+
+__all__ = ["run"]

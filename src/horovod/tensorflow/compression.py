@@ -1,0 +1,3 @@
+"""Alias of `roundel.tensorflow.compression`."""
+
+from roundel.tensorflow.compression import *

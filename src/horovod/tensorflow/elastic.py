@@ -1,0 +1,3 @@
+"""Alias of `roundel.tensorflow.elastic`."""
+
+from roundel.tensorflow.elastic import *

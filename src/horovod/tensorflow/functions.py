@@ -1,0 +1,3 @@
+"""Alias of `roundel.tensorflow.functions`."""
+
+from roundel.tensorflow.functions import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.tensorflow.sync_batch_norm`."""
+
+from roundel.tensorflow.sync_batch_norm import *

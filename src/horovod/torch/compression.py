@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.compression`."""
+
+from roundel.torch.compression import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.elastic.sampler`."""
+
+from roundel.torch.elastic.sampler import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.elastic.state`."""
+
+from roundel.torch.elastic.state import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.functions`."""
+
+from roundel.torch.functions import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.mpi_ops`."""
+
+from roundel.torch.mpi_ops import *

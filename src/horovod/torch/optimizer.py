@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.optimizer`."""
+
+from roundel.torch.optimizer import *

@@ -1,0 +1,3 @@
+"""Alias of `roundel.torch.sync_batch_norm`."""
+
+from roundel.torch.sync_batch_norm import *

@@ -1,0 +1,40 @@
+"""Prints as JSON what is wrong with each module of `horovod`."""
+
+import importlib
+import json
+
+import horovod_checklist
+
+# horovod.keras is left out: a few of its functions have other defaults than those of roundel.keras.
+ALIASES = {
+    name: name.replace("horovod", "roundel").replace("tensorflow.keras", "keras")
+    for name in horovod_checklist.MODULES
+    if name.startswith(("horovod.torch", "horovod.tensorflow"))
+} | {
+    "horovod.common.elastic": "roundel.elastic",
+    "horovod.data": "roundel.data",
+    "horovod.data.data_loader_base": "roundel.data",
+}
+
+
+def copies(name):
+    alias, original = map(importlib.import_module, (name, ALIASES[name]))
+    return [
+        f"{each} is not the object of {original.__name__}"
+        for each in getattr(original, "__all__", [])
+        if f"{name}.{each}" not in ALIASES and getattr(alias, each) is not getattr(original, each)
+    ]
+
+
+def import_error(name):
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        return str(error)
+
+
+problems = {name: horovod_checklist.problems(name) for name in horovod_checklist.MODULES}
+for name in ALIASES:
+    problems[name] = problems[name] or copies(name)
+problems["data service"] = import_error("horovod.tensorflow.data.compute_service")
+print(json.dumps(problems))

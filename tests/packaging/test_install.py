@@ -1,0 +1,83 @@
+"""Roundel works when it is installed as users install it. `make test-install` runs these."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import jobs
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+WITHOUT_FRAMEWORKS = """
+import importlib.util, sys
+import numpy as np
+import horovod, roundel.numpy as hvd
+
+assert not any(map(importlib.util.find_spec, ["tensorflow", "keras", "torch", "jax"]))
+assert horovod.__file__.startswith(sys.prefix) and hvd.__file__.startswith(sys.prefix)
+hvd.init()
+print("sum", hvd.allreduce(np.array([hvd.rank() + 1]), op=hvd.Sum))
+"""
+
+
+def run(*command, cwd=None):
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    process = subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True)
+    return jobs.succeeded(process).stdout
+
+
+def wheel():
+    wheels = list(jobs.ROOT.glob("dist/*.whl"))
+    assert len(wheels) == 1, "Run `make wheel` first."
+    return wheels[0]
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def venv(request, tmp_path_factory):
+    """An environment outside the checkout, with only Roundel and what it depends on."""
+    folder = tmp_path_factory.mktemp(request.param)
+    source = wheel() if request.param == "wheel" else f"git+{jobs.ROOT.as_uri()}"
+    run(sys.executable, "-m", "venv", folder)
+    # NumPy has to suit the frameworks that are lent to this environment later.
+    run(folder / "bin/pip", "install", source, f"numpy=={importlib.metadata.version('numpy')}")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def venv_with_frameworks(venv):
+    """Lends it this environment's packages, which come after its own on the path."""
+    lent = Path(sysconfig.get_path("purelib", vars={"base": venv}), "frameworks.pth")
+    lent.write_text(sysconfig.get_path("purelib"))
+    yield venv
+    lent.unlink()
+
+
+def test_horovodrun_needs_no_framework(venv, tmp_path):
+    launcher = [venv / "bin/horovodrun", "-np", "2"]
+    output = run(*launcher, venv / "bin/python", "-c", WITHOUT_FRAMEWORKS, cwd=tmp_path)
+    assert sorted(output.splitlines()) == ["[0]<stdout>:sum [3]", "[1]<stdout>:sum [3]"]
+
+
+@pytest.mark.parametrize("example", ["keras_digits.py", "torch_digits.py"])
+def test_an_example_learns(venv_with_frameworks, tmp_path, example):
+    shutil.copytree(jobs.ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    commands = venv_with_frameworks / "bin"
+    output = run(
+        commands / "roundel", "run", "-np", "2", commands / "python", example, cwd=tmp_path
+    )
+    assert float(re.search(r"test accuracy ([\d.]+\d)", output)[1]) >= 0.95
+
+
+def test_the_wheel_is_manylinux2014_and_has_only_its_two_libraries():
+    assert "manylinux2014" in wheel().name
+    with zipfile.ZipFile(wheel()) as archive:
+        libraries = [name.split(".")[0] for name in archive.namelist() if ".so" in name]
+    assert sorted(libraries) == ["roundel/_native", "roundel/_tensorflow_ops"]
