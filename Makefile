@@ -37,7 +37,7 @@ lint: .venv/.group-lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/clang-format --dry-run -Werror $(CXX_SOURCES)
-	PYTHONPATH=src .venv/bin/lint-imports
+	PYTHONPATH=src .venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
 sanitize: sanitize-address sanitize-thread
