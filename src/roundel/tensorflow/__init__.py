@@ -1,0 +1,23 @@
+"""Roundel for TensorFlow: `import roundel.tensorflow as hvd`."""
+
+from roundel.tensorflow import elastic, functions, mpi_ops, util
+from roundel.tensorflow._optimizer import DistributedOptimizer
+from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
+from roundel.tensorflow.compression import Compression
+from roundel.tensorflow.functions import *  # noqa: F403
+from roundel.tensorflow.mpi_ops import *  # noqa: F403
+from roundel.tensorflow.sync_batch_norm import SyncBatchNormalization
+from roundel.tensorflow.util import _executing_eagerly as _executing_eagerly
+
+__all__ = [
+    "Compression",
+    "DistributedGradientTape",
+    "DistributedOptimizer",
+    "PartialDistributedGradientTape",
+    "SyncBatchNormalization",
+    "elastic",
+    "mpi_ops",
+    "util",
+]
+__all__ += functions.__all__
+__all__ += mpi_ops.__all__

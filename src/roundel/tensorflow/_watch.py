@@ -1,0 +1,97 @@
+"""The check that the ranks' weights still agree, in eager, graph and compiled steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.core.divergence import WeightWatch
+from roundel.core.operations import Kind
+from roundel.core.process_set import id_of
+from roundel.core.reduction import Max
+from roundel.tensorflow import _collective, _compat, _eager, _xla
+from roundel.tensorflow._call import Call
+from roundel.tensorflow._graph import current_trace
+from roundel.tensorflow._library import kernels
+from roundel.tensorflow._variables import value_of
+
+# A tape tells one step from the next by a change in the smallest few variables.
+PROBES = 3
+LARGEST_WHOLE_PROBE = 4096
+
+
+@_eager.with_tensorflow_errors
+def watch_weights(
+    watch: WeightWatch, labels: Sequence[str], weights: Sequence[Any], stepped: Any = None
+) -> Any:
+    """Counts a step, unless the uint8 `stepped` is 0, and compares the weights if that is due.
+
+    In a graph for a Session, the result must be run with the step.
+    """
+    if not weights:
+        return None
+    if tf.executing_eagerly():
+        if (stepped is None or stepped.numpy()) and watch.count_step():
+            watch.compare(labels, [_eager.describe(value_of(weight)) for weight in weights])
+        return None
+    process_set_id = id_of(watch.process_set)
+    if _compat.tracing_for_xla():
+        _xla.emit(
+            "compare_weights",
+            [value_of(weight) for weight in weights],
+            [],
+            name=watch.name,
+            process_set=process_set_id,
+            labels="".join(f"{label}\0" for label in labels),
+        )
+        return None
+
+    def compare() -> Any:
+        values = [value_of(weight) for weight in weights]
+        compared = kernels.roundel_compare_weights(
+            values, watch=watch.name, process_set_id=process_set_id, labels=labels
+        )
+        with tf.control_dependencies([compared]):
+            return tf.constant(True)
+
+    # The weights are read only in the branch: on a device, or after a sparse update, reads copy.
+    conditions = [] if stepped is None else [stepped]
+    due = kernels.roundel_count_step(conditions, watch=watch.name, process_set_id=process_set_id)
+    return tf.cond(due, compare, lambda: tf.constant(False), name="compare_weights")
+
+
+def watch_before_update(
+    watch: WeightWatch,
+    labels: Sequence[str],
+    weights: Sequence[Any],
+    probes: Sequence[Any],
+    call: Call,
+) -> None:
+    """For a tape, which sees no update, and may be asked for gradients many times between two.
+
+    A call counts as a step if, on any rank, some of `probes` have changed since the last call.
+    The ranks settle that in an allreduce like `call`, so that their counts stay equal.
+    """
+    if _compat.tracing_for_xla():
+        counted = current_trace().counted_watches
+        if watch.name not in counted:
+            counted.add(watch.name)
+            watch_weights(watch, labels, weights)
+        return
+    smallest = sorted(reversed(probes), key=_size)[:PROBES]
+    samples = [
+        value_of(probe) if _size(probe) <= LARGEST_WHOLE_PROBE else tf.reduce_sum(value_of(probe))
+        for probe in smallest
+    ]
+    if not samples:
+        watch_weights(watch, labels, weights)
+        return
+    changed = kernels.roundel_has_changed(
+        samples, watch=watch.name, process_set_id=call.process_set_id
+    )
+    vote = Call(Kind.ALLREDUCE, call.process_set_id, call.name, call.ignore_name_scope, Max)
+    watch_weights(watch, labels, weights, _collective.run(vote, [changed])[0])
+
+
+def _size(variable: Any) -> float:
+    return _compat.tf_variable(variable).shape.num_elements() or float("inf")

@@ -1,0 +1,116 @@
+"""Training state that can be committed, restored and synchronised."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from roundel.core.basics import init, rank, shutdown
+from roundel.core.errors import HorovodInternalError
+from roundel.elastic import ObjectState, run_fn
+from roundel.tensorflow import _compat
+from roundel.tensorflow._variables import key_of
+from roundel.tensorflow.functions import broadcast_object, broadcast_variables
+
+__all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]
+
+_Result = TypeVar("_Result")
+
+
+def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorates `func(state, ...)`, so that every rank starts it from the state of rank 0."""
+
+    @functools.wraps(func)
+    def training(*args: Any, **kwargs: Any) -> _Result:
+        try:
+            return func(*args, **kwargs)
+        except tf.errors.UnknownError as error:
+            # Other operations raise it too, and TensorFlow passes on nothing but the message.
+            if "Horovod has been shut down" in error.message:
+                raise HorovodInternalError(error.message) from error
+            raise
+
+    return run_fn(training, _join_again)
+
+
+def _join_again() -> None:
+    shutdown()
+    init()
+
+
+class TensorFlowState(ObjectState):
+    """Tracks variables, by default the v1 globals, and each other keyword as an attribute.
+
+    In a v1 graph it uses `session`, or else the default Session.
+    """
+
+    def __init__(
+        self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(broadcast_object, rank, **kwargs)
+        self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
+        self.session = session
+        self._broadcast: Any = None
+        if not tf.executing_eagerly():
+            self.session = session or tf.compat.v1.get_default_session()
+            if self.session is None:
+                raise ValueError("In a graph, pass `session`, or make one the default.")
+            # Built once, as the graph may be finalized later.
+            self._broadcast = broadcast_variables(self.variables, root_rank=0)
+        self._save_variables()
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        if self._broadcast is None:
+            for variable, value in self._snapshot:
+                variable.assign(value)
+        else:
+            self.session.run(
+                [variable.initializer for variable, _ in self._snapshot],
+                {variable.initializer.inputs[1]: value for variable, value in self._snapshot},
+            )
+        super().restore()
+
+    def sync(self) -> None:
+        if self._broadcast is None:
+            broadcast_variables(self.variables, root_rank=0)
+        else:
+            self.session.run(self._broadcast)
+        self._save_variables()
+        super().sync()
+
+    def _save_variables(self) -> None:
+        if self._broadcast is None:
+            values = [variable.numpy() for variable in self.variables]
+        else:
+            values = [value.copy() for value in self.session.run(self.variables)]
+        self._snapshot = list(zip(self.variables, values, strict=True))
+
+
+class TensorFlowKerasState(TensorFlowState):
+    """Tracks a built model, its optimizer, and each other keyword as an attribute.
+
+    In a v1 graph it uses the Session of `backend`, which is a `keras.backend` module.
+    """
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
+    ) -> None:
+        if not model.built:
+            raise ValueError(
+                "TensorFlowKerasState needs a built model. Give it an Input, or call build()."
+            )
+        self.model = model
+        self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+        self.backend = backend
+        variables = list(model.variables)
+        if self.optimizer is not None:
+            variables += _compat.variables_of_optimizer(self.optimizer, model.trainable_variables)
+        session = None
+        if not tf.executing_eagerly():
+            session = (backend or tf.compat.v1.keras.backend).get_session()
+        super().__init__({key_of(each): each for each in variables}.values(), session, **kwargs)
