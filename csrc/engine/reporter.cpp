@@ -30,7 +30,7 @@ void Reporter::warn(const std::string& message) const {
 void Reporter::matched(const Match& match) {
   if (timeline_) timeline_->negotiated(match);
   const Announcement& first = match.parts[0];
-  if (!config_.check || config_.rank != 0 || !first.name.empty() || !moves_data(first.kind)) return;
+  if (!config_.check || config_.rank != 0 || !moves_data(first.kind)) return;
   auto is_unknown = [](const Announcement& part) { return part.origin.empty(); };
   auto is_same = [&](const Announcement& part) { return part.origin == first.origin; };
   if (std::any_of(match.parts.begin(), match.parts.end(), is_unknown) ||
