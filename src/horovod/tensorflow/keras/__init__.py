@@ -1,0 +1,3 @@
+"""Horovod's name for `roundel.keras`."""
+
+from roundel.keras import *

@@ -1,0 +1,112 @@
+"""TensorFlow, under Keras 3 or Keras 2. Only Keras 2 runs in v1 graphs."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+import roundel.tensorflow
+from roundel.keras import _compat
+from roundel.keras._backends.base import Backend
+from roundel.tensorflow import _gradients, elastic
+
+
+def in_v1_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+class TensorFlowBackend(Backend):
+    binding = roundel.tensorflow
+    gradients = _gradients
+    array_ops = tf
+
+    def is_variable(self, value: Any) -> bool:
+        return isinstance(self.tensor(value), tf.Variable)
+
+    def key(self, variable: Any) -> Hashable:
+        return id(self.tensor(variable))
+
+    def tensor(self, variable: Any) -> Any:
+        return variable.value if _compat.is_keras3_variable(variable) else variable
+
+    def zeros(self, shape: Any, dtype: Any, name: str) -> Any:
+        # A v1 graph gives up the caller's control dependencies only with a fresh list of them.
+        with tf.init_scope(), tf.control_dependencies(None):
+            variable = tf.Variable(tf.zeros(shape, dtype), trainable=False, name=name)
+            if in_v1_graph():
+                _compat.initialize_with_session(self.keras, variable)
+        return variable
+
+    def read(self, variables: Sequence[Any]) -> list[NDArray[Any]]:
+        if in_v1_graph():
+            return list(map(np.array, self.keras.backend.batch_get_value(variables)))
+        return [np.array(variable.numpy()) for variable in variables]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        if in_v1_graph():
+            self.keras.backend.batch_set_value(list(zip(variables, values, strict=True)))
+        else:
+            super().write(variables, values)
+
+    def evaluate(self, operation: Callable[[Any], Any], value: Any) -> Any:
+        if not isinstance(value, tf.IndexedSlices):
+            value = tf.convert_to_tensor(value)
+        result = operation(value)
+        return self.keras.backend.get_value(result) if in_v1_graph() else result
+
+    def reduce_gradients(self, gradients: Sequence[Any], **options: Any) -> list[Any]:
+        # Scopes are numbered, so they differ between ranks whose local layers do.
+        return super().reduce_gradients(gradients, ignore_name_scope=True, **options)
+
+    def is_sparse(self, gradient: Any) -> bool:
+        return isinstance(gradient, tf.IndexedSlices)
+
+    def dense(self, gradient: Any) -> Any:
+        return tf.convert_to_tensor(gradient)
+
+    def divide(self, gradient: Any, divisor: Any) -> Any:
+        if self.is_sparse(gradient):
+            values = gradient.values / divisor
+            return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        return gradient / divisor
+
+    def reduced_by_tape(self, variable: Any) -> bool:
+        return _gradients.consume_reduced(self.tensor(variable))
+
+    def current_trace(self) -> object:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return tf.cond(condition, if_true, if_false)
+
+    def entry_points(self, mixin: type) -> dict[str, Any]:
+        """Keeps AutoGraph out, as Keras's own methods do. Converting them would take seconds."""
+        return {
+            name: tf.autograph.experimental.do_not_convert(method)
+            for name, method in vars(mixin).items()
+            if inspect.isfunction(method)
+        }
+
+    def when_built(self, model: Any, action: Callable[[], None]) -> None:
+        """Tracing the training step makes the weights without running it or using up a batch."""
+        if model.run_eagerly or in_v1_graph():
+            action()
+            return
+        train_function = model.train_function
+
+        def first_call(iterator: Any) -> Any:
+            model.train_function = train_function
+            tf.function(model.train_step).get_concrete_function(iterator.element_spec)
+            action()
+            return train_function(iterator)
+
+        model.train_function = first_call
+
+    def elastic_run(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return elastic.run(func)
+
+    def global_variables(self) -> list[Any] | None:
+        return list(tf.compat.v1.global_variables()) if in_v1_graph() else None

@@ -1,0 +1,89 @@
+"""The variables that make up a model's training state, and sending them between ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roundel.core.buffers import describe_array
+from roundel.core.errors import HorovodInternalError
+from roundel.core.objects import allgather_object, broadcast_object
+from roundel.core.operations import Kind, start
+from roundel.keras import _backends, _compat
+from roundel.keras._accumulation import label_of
+from roundel.keras._backends import Backend
+from roundel.keras._wrappers import Distributed
+
+
+def backend_of(model: Any) -> Backend:
+    return _backends.of(_compat.keras_of(model))
+
+
+def accumulated(optimizer: Any) -> list[Any]:
+    """The variables in which this rank sums its own gradients over several passes."""
+    if not _compat.is_optimizer(optimizer):
+        return []
+    optimizer = _compat.inner_optimizer(optimizer) or optimizer
+    accumulator = isinstance(optimizer, Distributed) and optimizer._agg_helper
+    return accumulator.variables if accumulator else []
+
+
+def shared_variables(model: Any, optimizer: Any, local: Sequence[Any] = ()) -> list[Any]:
+    """What all ranks should agree on. The seeds of random layers are not weights, and stay."""
+    _compat.sync_state(model)
+    backend = backend_of(model)
+    variables, own = list(model.weights), list(local)
+    if _compat.is_optimizer(optimizer):
+        variables += _compat.unlisted_variables(optimizer)
+        listed = optimizer.variables
+        variables += listed() if callable(listed) else listed
+        own += accumulated(optimizer)
+        own += [slot for variable in local for slot in _compat.slots_of(optimizer, variable)]
+    elif optimizer is not None:  # One from tf.compat.v1.train, bare or in Keras's adapter.
+        variables += getattr(optimizer, "optimizer", optimizer).variables()
+    numeric = {backend.key(each): each for each in variables if backend.is_numeric(each)}
+    left_out = set(map(backend.key, own))
+    return [variable for key, variable in numeric.items() if key not in left_out]
+
+
+def broadcast_state(model: Any, optimizer: Any, root_rank: int, local: Sequence[Any] = ()) -> None:
+    """Gives every rank the root's weights and optimizer state."""
+    if _compat.is_optimizer(optimizer):
+        # An optimizer makes its state at its first step, unless it came from a checkpoint.
+        has_state = _compat.has_state(optimizer)
+        if any(allgather_object(has_state, name="keras.optimizer_has_state")) and not has_state:
+            _compat.build(optimizer, model.trainable_variables)
+    broadcast_variables(backend_of(model), shared_variables(model, optimizer, local), root_rank)
+
+
+def broadcast_variables(backend: Backend, variables: Sequence[Any], root_rank: int) -> None:
+    values = backend.read(variables)
+    _check_alike(variables, [f"{value.dtype}{list(value.shape)}" for value in values], root_rank)
+    if buffers := [describe_array(value) for value in values]:
+        start(
+            Kind.BROADCAST,
+            buffers,
+            buffers,
+            name="keras.variables",
+            root_rank=root_rank,
+            grouped=True,
+            sends_weights=True,
+            wait=True,
+        )
+        backend.write(variables, values)
+
+
+def _check_alike(variables: Sequence[Any], layouts: list[str], root_rank: int) -> None:
+    """Raises on every rank, with the variable's name, which the engine does not know."""
+    wanted = broadcast_object(layouts, root_rank, name="keras.layouts")
+    differences = (
+        f"{label_of(variable)} as {ours}, and the root as {theirs}"
+        for variable, ours, theirs in zip(variables, layouts, wanted, strict=False)
+        if ours != theirs
+    )
+    counts = f"{len(layouts)} variables, and the root {len(wanted)}"
+    difference = None if layouts == wanted else next(differences, counts)
+    for rank, found in enumerate(allgather_object(difference, name="keras.differences")):
+        if found:
+            raise HorovodInternalError(
+                f"Can't broadcast the variables of rank {root_rank}: rank {rank} has {found}.\n"
+                "Every rank must build the same model and optimizer, apart from local variables."
+            )

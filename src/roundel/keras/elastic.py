@@ -1,0 +1,126 @@
+"""The state of a Keras model under `elastic.run`, and callbacks that keep it up to date."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from roundel.core.basics import rank
+from roundel.core.objects import broadcast_object
+from roundel.elastic import ObjectState, State
+from roundel.keras import _compat, _state
+from roundel.keras._backends import default as _backend
+
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
+
+_Result = TypeVar("_Result")
+
+
+def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorates `func(state, ...)`, so that every rank starts it from the state of rank 0."""
+    return _backend.elastic_run(func)
+
+
+class KerasState(ObjectState):
+    """Tracks a built model, its optimizer, and each other keyword as an attribute."""
+
+    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if not model.built:
+            raise ValueError("KerasState needs a built model. Give it an Input, or call build().")
+        super().__init__(broadcast_object, rank, **kwargs)
+        self.model = model
+        self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+        if _compat.is_optimizer(self.optimizer):
+            # Otherwise the first snapshot would have no momentums to go back to.
+            _compat.build(self.optimizer, model.trainable_variables)
+        self._save_variables()
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        _compat.sync_state(self.model)
+        _state.backend_of(self.model).write(self._variables, self._values)
+        super().restore()
+
+    def sync(self) -> None:
+        _state.broadcast_state(self.model, self.optimizer, root_rank=0)
+        self._save_variables()
+        super().sync()
+
+    def _save_variables(self) -> None:
+        shared = _state.shared_variables(self.model, self.optimizer)
+        self._variables = shared + _state.accumulated(self.optimizer)
+        self._values = _state.backend_of(self.model).read(self._variables)
+
+
+class CommitStateCallback(_compat.Callback):
+    """Commits the state after every `batches_per_commit` batches, and after each epoch."""
+
+    def __init__(self, state: State, batches_per_commit: int = 1) -> None:
+        super().__init__()
+        if not batches_per_commit >= 1:
+            raise ValueError(f"batches_per_commit must be 1 or more, not {batches_per_commit!r}.")
+        self.state = state
+        self.batches_per_commit = batches_per_commit
+        self._batches = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._batches = 0
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._batches += 1
+        if self._batches >= self.batches_per_commit:
+            self._batches = 0
+            self.state.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.commit()
+
+
+class _EndOfEpoch:
+    """As `stop_training`, ends the loop over batches, and differs from another callback's True."""
+
+
+class UpdateBatchStateCallback(_compat.Callback):
+    """Keeps the last batch's index in `state.batch`, and shortens a resumed epoch by it."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+        self._resumed_at = 0
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._resumed_at = getattr(self.state, "batch", 0)
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.state.batch = self._resumed_at + batch
+        steps = (self.params or {}).get("steps")
+        if self._resumed_at and steps and self.state.batch + 1 >= steps:
+            self.model.stop_training = self.model.stop_training or _EndOfEpoch()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.batch = 0
+        if self._resumed_at and isinstance(self.model.stop_training, _EndOfEpoch):
+            self.model.stop_training = False
+
+
+class UpdateEpochStateCallback(_compat.Callback):
+    """Adds each finished epoch to `state.epoch`, so that it counts on over several calls of fit."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+        self._epoch = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._epoch = getattr(self.state, "epoch", 0)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._epoch += 1
+        self.state.epoch = self._epoch
