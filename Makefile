@@ -9,7 +9,6 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet
 CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
-TOOLCHAIN = $(CURDIR)/.envs/manylinux/bin/x86_64-conda-linux-gnu
 OLD_TESTS = $(addprefix tests/,torch tensorflow keras horovod_interface)
 
 .PHONY: demo test test-install test-old test-all lint sanitize wheel bench
@@ -47,14 +46,8 @@ sanitize-%: .venv/.group-build
 	.venv/bin/cmake --build build/$* --parallel $$(nproc)
 	build/$*/engine_tests
 
-# The wheel is built from the sdist, which proves that the sdist is complete. The C++ library is
-# linked in and hidden, because that of manylinux2014 predates C++17.
 wheel: .venv/.group-wheel .envs/manylinux/.ready
-	rm -rf build/wheel dist
-	CC="$(TOOLCHAIN)-gcc" CXX="$(TOOLCHAIN)-g++" LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
-	  .venv/bin/python -m build --no-isolation --outdir build/wheel
-	.venv/bin/auditwheel repair --plat manylinux2014_x86_64 --only-plat -w dist build/wheel/*.whl
-	mv build/wheel/*.tar.gz dist
+	scripts/build_wheel.sh
 
 bench: .venv/.group-test .venv/.roundel .envs/horovod/.ready
 	.venv/bin/python benchmarks/versus_horovod.py --horovod-env .envs/horovod

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 import jobs
@@ -76,8 +75,9 @@ def test_an_example_learns(venv_with_frameworks, tmp_path, example):
     assert float(re.search(r"test accuracy ([\d.]+\d)", output)[1]) >= 0.95
 
 
-def test_the_wheel_is_manylinux2014_and_has_only_its_two_libraries():
+def test_the_wheel_has_two_libraries_that_need_nothing_from_the_build_machine(tmp_path):
     assert "manylinux2014" in wheel().name
-    with zipfile.ZipFile(wheel()) as archive:
-        libraries = [name.split(".")[0] for name in archive.namelist() if ".so" in name]
-    assert sorted(libraries) == ["roundel/_native", "roundel/_tensorflow_ops"]
+    shutil.unpack_archive(wheel(), tmp_path, "zip")
+    libraries = sorted(tmp_path.rglob("*.so*"))
+    assert [path.name.split(".")[0] for path in libraries] == ["_native", "_tensorflow_ops"]
+    assert not re.search(r"RPATH|RUNPATH|libstdc", run("readelf", "--dynamic", *libraries))
