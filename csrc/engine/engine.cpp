@@ -41,10 +41,10 @@ Announcement Engine::prepare(Request& request) const {
 
 // Reserves the name, unless it refuses.
 Status Engine::refusal(Request& request) {
-  if (!closed_.ok()) return closed_;
   Status status =
       check_request(request, config_.rank, segment_->size(), matcher_.members(request.process_set));
   if (!status.ok()) return status;
+  if (!closed_.ok()) return closed_;
   if (request.kind == Kind::kCompareWeights) {
     request.name = watches_.comparison_name(request.name, request.process_set);
   }

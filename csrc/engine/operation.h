@@ -60,7 +60,7 @@ struct Signature {
   int root = 0;               // A rank of the world.
   bool on_device = false;     // The tensors were copied from an accelerator.
   bool equal_shapes = false;  // Row counts must agree too, as XLA has fixed the output's shape.
-  std::string origin;         // The caller's "file:line", under `--check`.
+  std::string origin;         // Under `--check`, "file:line" of a call that the user didn't name.
 
   // For messages: allreduce "fc1.weight"
   std::string title() const;

@@ -40,7 +40,8 @@ void Reporter::matched(const Match& match) {
   std::string lines =
       who_said_what(match.parts, "called it at", [](const auto& part) { return part.origin; });
   if (!reported_pairings_.insert(lines).second) return;
-  warn("An unnamed " + first.title() + " was paired from different source lines. " + lines +
+  warn(std::string("An unnamed ") + name_of(first.kind) +
+       " was paired from different source lines. " + lines +
        ". Unnamed operations pair up in sequence, so a rank that skips one mixes up all that "
        "follow. Give each a `name`.");
 }

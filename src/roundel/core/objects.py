@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel.core import world
-from roundel.core.buffers import describe_array
+from roundel.core.buffers import allocated_arrays, describe_array
 from roundel.core.errors import HorovodInternalError
 from roundel.core.operations import Kind, start
-from roundel.core.process_set import ProcessSet, global_process_set
+from roundel.core.process_set import ProcessSet, global_process_set, id_of, ranks_of
 
 
 def broadcast_object(
@@ -35,21 +35,26 @@ def broadcast_object(
             wait=True,
         )
 
-    is_root = world.require(HorovodInternalError).membership.rank == root_rank
-    data = _pickled(obj) if is_root else np.empty(0, np.uint8)
-    size = np.array(data.size)
+    if world.require(HorovodInternalError).membership.rank == root_rank:
+        data, error = _pickled(obj)
+        broadcast(np.array(data.size), "size")
+        if error:
+            raise error
+        broadcast(data, "data")
+        return obj
+    size = np.array(0)
     broadcast(size, "size")
-    if not is_root:
-        data = np.empty(size, np.uint8)
+    _check_sent(int(size), root_rank)
+    data = np.empty(size, np.uint8)
     broadcast(data, "data")
-    return obj if is_root else pickle.loads(data.data)
+    return pickle.loads(data.data)
 
 
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Returns every member's `obj`, in rank order."""
-    data = _pickled(obj)
+    data, error = _pickled(obj)
     operation = start(
         Kind.ALLGATHER,
         [describe_array(np.array([data.size], np.int64)), describe_array(data)],
@@ -57,10 +62,22 @@ def allgather_object(
         process_set=process_set,
         wait=True,
     )
-    (sizes, _), (gathered, _) = operation.allocated()
-    ends = sizes.view(np.int64).cumsum()
-    return [pickle.loads(part.data) for part in np.split(gathered, ends[:-1])]
+    if error:
+        raise error
+    sizes, gathered = allocated_arrays(operation, [np.int64, np.uint8])
+    for rank, size in zip(ranks_of(id_of(process_set)), sizes, strict=True):
+        _check_sent(size, rank)
+    return [pickle.loads(part.data) for part in np.split(gathered, sizes.cumsum()[:-1])]
 
 
-def _pickled(obj: Any) -> NDArray[np.uint8]:
-    return np.frombuffer(cloudpickle.dumps(obj), np.uint8)
+def _pickled(obj: Any) -> tuple[NDArray[np.uint8], Exception | None]:
+    """A rank that fails still takes part, with no bytes, so that the others don't wait for it."""
+    try:
+        return np.frombuffer(cloudpickle.dumps(obj), np.uint8), None
+    except Exception as error:
+        return np.empty(0, np.uint8), error
+
+
+def _check_sent(size: int, rank: int) -> None:
+    if size == 0:
+        raise HorovodInternalError(f"Rank {rank} could not pickle its object. Its error says why.")

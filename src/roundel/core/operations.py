@@ -1,9 +1,12 @@
 """Collective operations on buffers. The engine checks shapes, dtypes, splits and membership."""
 
-import operator
 import sys
 from collections.abc import Sequence
+from numbers import Integral, Real
 from types import FrameType
+from typing import Any
+
+import numpy as np
 
 from roundel._native import Kind, Operation
 from roundel.core import world
@@ -47,32 +50,52 @@ def start(
     if op == Adasum and kind is Kind.ALLREDUCE:
         check_adasum(process_set)
     try:
-        root_rank = operator.index(root_rank)
-        numbers = None if numbers is None else [operator.index(number) for number in numbers]
-    except TypeError as error:
-        raise ValueError(f"root_rank and splits must be whole numbers: {error}.") from None
-    return job.engine.submit(
-        kind,
-        full_name(kind, name, grouped) if name else "",
-        id_of(process_set),
-        inputs,
-        outputs,
-        checked_op(op),
-        root_rank,
-        prescale_factor,
-        postscale_factor,
-        numbers,
-        on_device,
-        sends_weights,
-        labels,
-        origin() if job.settings.check and not name else called_from,
-        wait,
-    )
+        return job.engine.submit(
+            kind,
+            full_name(kind, name, grouped) if name else "",
+            id_of(process_set),
+            inputs,
+            outputs,
+            checked_op(op),
+            root_rank,
+            prescale_factor,
+            postscale_factor,
+            numbers,
+            on_device,
+            sends_weights,
+            labels,
+            origin() if job.settings.check and not name else called_from,
+            wait,
+        )
+    except TypeError:
+        # The engine's own message would list every argument.
+        _check_types(root_rank, numbers, prescale_factor, postscale_factor)
+        raise
+
+
+def _check_types(root_rank: Any, numbers: Any, *factors: Any) -> None:
+    def is_whole(value: Any, limit: int) -> bool:
+        return isinstance(value, Integral) and abs(int(value)) < limit
+
+    if not is_whole(root_rank, 2**31):
+        raise ValueError(f"root_rank must be a rank's whole number, not {root_rank!r}.") from None
+    if numbers is not None and not (
+        isinstance(numbers, Sequence | np.ndarray) and all(is_whole(n, 2**63) for n in numbers)
+    ):
+        raise ValueError(f"Expected a list of whole numbers, not {numbers!r}.") from None
+    for factor in factors:
+        if not isinstance(factor, Real):
+            raise ValueError(f"A scale factor must be a number, not {factor!r}.") from None
 
 
 def full_name(kind: Kind, name: str, grouped: bool = False) -> str:
     """The name by which the engine matches an operation."""
-    return f"{'grouped_' if grouped else ''}{kind.name.lower()}.{name}"
+    return _valid_text(f"{'grouped_' if grouped else ''}{kind._name_.lower()}.{name}")
+
+
+def _valid_text(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def origin() -> str:
@@ -84,7 +107,7 @@ def origin() -> str:
         frame = frame.f_back
     if frame is None:
         return ""
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}".encode(errors="replace").decode()
+    return _valid_text(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

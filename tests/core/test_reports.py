@@ -1,0 +1,117 @@
+"""The timeline, the stall inspector and the divergence check."""
+
+import json
+import re
+from collections import Counter
+
+import jobs
+
+WATCH = """
+        import numpy as np, roundel.numpy as hvd
+        from roundel.core.buffers import describe_array
+        from roundel.core.divergence import WeightWatch
+        hvd.init()
+        watch = WeightWatch(hvd.global_process_set)
+        def step(bias):
+            hvd.allreduce(1)
+            if watch.count_step():
+                weights = [np.ones(5), np.array(bias)]
+                watch.compare(["kernel", "bias"], [describe_array(each) for each in weights])
+"""
+
+
+def test_the_timeline_is_a_chrome_trace_while_the_job_runs_and_after(tmp_path):
+    source = """
+        import json, pathlib, time, pytest, roundel.numpy as hvd
+        hvd.init()
+        hvd.allreduce(1, name='a "quoted"\\nname')
+        while hvd.rank() == 0 and "quoted" not in pathlib.Path("first.json").read_text():
+            time.sleep(0.01)
+        hvd.stop_timeline()
+        hvd.allreduce(1, name="unrecorded")
+        if hvd.rank() == 0:
+            with pytest.raises(OSError, match="Can't write the timeline missing/x"):
+                hvd.start_timeline("missing/x")
+        for _ in range(2):
+            hvd.start_timeline("second.json", mark_cycles=True)
+            hvd.allgather([1], name="rows")
+    """
+    jobs.succeeded(jobs.script(2, source, cwd=tmp_path, env={"HOROVOD_TIMELINE": "first.json"}))
+    first, second = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("first", "second"))
+    assert first[0]["args"]["start_time_since_epoch_in_micros"] > 1.7e15
+    rows = {event["args"].get("name"): event["pid"] for event in first if event["ph"] == "M"}
+    assert "allreduce.unrecorded" not in rows
+    row = rows['allreduce.a "quoted"\nname']
+    spans = [event for event in first if event["pid"] == row and event["ph"] != "M"]
+    assert [event["name"] for event in spans if event["ph"] == "B"] == [
+        "NEGOTIATE_ALLREDUCE",
+        "ALLREDUCE",
+        "QUEUE",
+        "SHM_ALLREDUCE",
+    ]
+    assert [event["ts"] for event in spans] == sorted(event["ts"] for event in spans)
+    counts = Counter(event["name"] for event in second if event["ph"] in "Bi")
+    assert (counts["ALLGATHER"], counts["CYCLE_START"]) == (2, 2)
+
+
+def test_a_stall_is_reported_and_then_ends_the_job():
+    source = """
+        import roundel.numpy as hvd
+        hvd.init()
+        if hvd.rank() < 2:
+            handles = [hvd.allreduce_async(1, name=f"w{number}") for number in range(8)]
+        hvd.allreduce(1, name="theirs" if hvd.rank() < 2 else "mine")
+    """
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "3"}
+    job = jobs.script(3, source, env=env)
+    assert job.returncode == 1
+    assert re.search(r"\[0\]<stderr>:.*warning: .* over 1 s .* Missing ranks:", job.stderr)
+    assert ':0: [allreduce "mine"]' in job.stderr
+    owed = ", ".join(f'allreduce "w{number}"' for number in range(6))
+    assert f":2: [{owed}, ...]" in job.stderr
+    assert "Horovod has been shut down: an operation was stalled for over 3 s" in job.stderr
+    assert re.search(r":\d!: \[", job.stderr)
+
+
+def test_different_weights_get_one_warning_that_names_the_variable_and_the_ranks():
+    job = jobs.script(3, WATCH + "        for _ in range(40): step(hvd.rank() // 2)")
+    assert jobs.succeeded(job).stderr.count("\n") == 1
+    assert re.search('"bias" differs after step 2. Ranks 0-1 had .*; rank 2 had ', job.stderr)
+
+
+def test_the_warning_comes_even_when_the_script_ends_with_that_step():
+    job = jobs.script(2, WATCH + "        for _ in range(2): step(hvd.rank())")
+    assert "have diverged" in jobs.succeeded(job).stderr
+
+
+def test_a_joined_rank_is_left_out_of_comparisons():
+    source = """
+        for _ in range(1 if hvd.rank() == 0 else 9): step(hvd.rank() == 0)
+        hvd.join()
+        for _ in range(9): step(0)
+    """
+    for flags in [], ["--check"]:
+        assert jobs.succeeded(jobs.script(3, WATCH + source, flags=flags)).stderr == ""
+
+
+def test_check_compares_every_step_and_fails():
+    source = "        for number in range(1, 9): step(hvd.rank() * (number == 5))"
+    job = jobs.script(2, WATCH + source, flags=["--check"])
+    assert job.returncode == 1
+    assert re.search('HorovodInternalError: .*"bias" differs after step 5', job.stderr)
+
+
+def test_check_reports_unnamed_operations_paired_from_different_lines():
+    source = """\
+        import roundel.numpy as hvd
+        hvd.init()
+        for _ in range(3):
+            if hvd.rank() == 0:
+                hvd.allreduce(1), hvd.allreduce(1, name="named")
+            else:
+                hvd.allreduce(2), hvd.allreduce(1, name="named")
+    """
+    assert jobs.succeeded(jobs.script(2, source)).stderr == ""
+    report = jobs.succeeded(jobs.script(2, source, flags=["--check"])).stderr
+    assert report.count("\n") == 1
+    assert re.search(r"Rank 0 called it at .*script.py:5; rank 1 called it at .*py:7\.", report)

@@ -1,0 +1,28 @@
+// Just enough of a test framework, so that the tests need nothing but the compiler.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "shm/segment.h"
+
+namespace roundel {
+
+bool add_test(const char* name, void (*body)());
+[[noreturn]] void fail_test(const char* condition, const char* file, int line);
+
+// All ranks of a test share this one mapping, which lets the thread sanitizer see their races.
+std::shared_ptr<const Segment> make_segment(int size, int cores);
+
+inline bool contains(const std::string& text, const char* part) {
+  return text.find(part) != std::string::npos;
+}
+
+}  // namespace roundel
+
+#define TEST(name)                                        \
+  static void name();                                     \
+  static const bool name##_added = add_test(#name, name); \
+  static void name()
+
+#define CHECK(...) ((__VA_ARGS__) ? void() : fail_test(#__VA_ARGS__, __FILE__, __LINE__))
