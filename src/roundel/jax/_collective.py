@@ -92,7 +92,7 @@ def _exchange(collective: Collective, *arrays: Any) -> list[NDArray[Any]]:
         called_from=collective.origin,
         wait=True,
     )
-    return allocated_arrays(operation, [array.dtype for array in arrays])
+    return allocated_arrays(operation, [jax.typeof(array).dtype for array in arrays])
 
 
 def _run_eagerly(*arrays: Any, collective: Collective) -> list[jax.Array]:

@@ -18,7 +18,8 @@ Result = TypeVar("Result")
 
 def describe(array: Any) -> Buffer:
     """A JAX array's own memory if that is on the CPU, and otherwise a copy."""
-    host = np.asarray(array, order="C")
+    # JAX hands a primitive some float32 scalars as Python's floats.
+    host = np.asarray(array, jax.typeof(array).dtype, order="C")
     # By address, because bfloat16 has no buffer protocol.
     return host, dtype_code(host.dtype.name), host.ctypes.data, host.shape, None
 

@@ -71,7 +71,7 @@ def broadcast(
 ) -> Tree:
     """Returns the root's values on every rank. `root_rank` is a rank of the world."""
     collective = _plan(Kind.BROADCAST, name, process_set)
-    return _apply(replace(collective, root_rank=_whole(root_rank, "root_rank")), tree)
+    return _apply(replace(collective, root_rank=_checked_root(root_rank)), tree)
 
 
 def broadcast_parameters(
@@ -79,7 +79,7 @@ def broadcast_parameters(
 ) -> Tree:
     """Returns the root's weights, optimizer state or both. Nothing changes in place."""
     collective = _plan(Kind.BROADCAST, "parameters", process_set)
-    root_rank = _whole(root_rank, "root_rank")
+    root_rank = _checked_root(root_rank)
     return _apply(replace(collective, root_rank=root_rank, sends_weights=True), params)
 
 
@@ -173,11 +173,14 @@ def _plan(
     )
 
 
-def _whole(number: Any, what: str) -> int:
+def _checked_root(root_rank: Any) -> int:
     try:
-        return operator.index(number)
+        root = operator.index(root_rank)
     except TypeError:
-        raise ValueError(f"{what} must be a plain whole number, not {number!r}.") from None
+        root = -1
+    if not 0 <= root < 2**31:
+        raise ValueError(f"root_rank must be a rank, as a plain whole number, not {root_rank!r}.")
+    return root
 
 
 def _row_counts(splits: Any, size: int) -> tuple[int, ...]:
@@ -228,6 +231,8 @@ def _as_array(kind: Kind, path: Any, leaf: Any) -> jax.Array:
             f"is a {type(leaf).__name__} that JAX can't hold. Leave it out of the tree, or send it "
             "with broadcast_object or allgather_object."
         ) from error
+    if _was_truncated(leaf, array):
+        raise refuse("has whole numbers beyond 32 bits. Turn on jax_enable_x64.")
     if not is_key(array):
         dtype_code(array.dtype.name)
     elif kind in (Kind.ALLREDUCE, Kind.REDUCESCATTER):
@@ -235,3 +240,10 @@ def _as_array(kind: Kind, path: Any, leaf: Any) -> jax.Array:
     if array.ndim == 0 and kind in (Kind.ALLTOALL, Kind.REDUCESCATTER):
         raise refuse("is a scalar, so it has no rows to share out.")
     return array.reshape(1) if array.ndim == 0 and kind is Kind.ALLGATHER else array
+
+
+def _was_truncated(leaf: Any, array: jax.Array) -> bool:
+    """JAX narrows NumPy's 64-bit integers without a word, which would spoil a large count."""
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.kind not in "iu":
+        return False
+    return leaf.dtype != array.dtype and not np.array_equal(leaf, leaf.astype(array.dtype))
