@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, close, normal, process_set_of, same
+from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, all_but_rank_0, close, normal, same
 
 import roundel.torch as hvd
 
@@ -53,7 +53,7 @@ def check_operations_whose_rows_depend_on_the_other_ranks():
 
 
 def check_dynamic_shapes_in_a_process_set():
-    with process_set_of() as members:
+    with all_but_rank_0() as members:
         if members.included():
 
             def function(x):

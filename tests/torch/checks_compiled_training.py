@@ -1,13 +1,13 @@
-"""DistributedOptimizer under `torch.compile`, on every version of PyTorch."""
+"""`torch.compile` with graph breaks, on every version of PyTorch."""
 
 import torch
-from torch_support import RANK, Twins, batch
+from torch_support import RANK, RANKS, SIZE, Twins, batch, same
 
 import roundel.torch as hvd
 
 
 def check_a_compiled_training_step():
-    twins = Twins(op=hvd.Average)
+    twins = Twins(make=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
 
     @torch.compile(backend="aot_eager")
     def train_on(inputs):
@@ -21,3 +21,17 @@ def check_a_compiled_training_step():
         twins.whole_loss(step).backward()
         twins.lone_optimizer.step()
     twins.compare()
+
+
+def check_operations_that_break_the_graph():
+    @torch.compile(backend="aot_eager")
+    def function(x):
+        gathered = hvd.allgather(2 * x)
+        return gathered + hvd.broadcast_object(RANK + 1), hvd.join()
+
+    x = torch.ones(RANK + 1, requires_grad=True)
+    result, last = function(x)
+    result.sum().backward()
+    same(result.detach(), torch.full((sum(RANKS) + SIZE,), 3.0))
+    same(x.grad, torch.full_like(x, 2))
+    assert last in RANKS

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_support import RANK, SIZE, process_set_of, same
+from torch_support import RANK, SIZE, all_but_rank_0, same
 
 import roundel.torch as hvd
 
@@ -61,15 +61,17 @@ def check_a_name_in_flight():
 
 def check_bad_splits():
     ones = torch.ones(SIZE, dtype=torch.int32)
-    for splits in ([1], [2] * SIZE, [-1] * SIZE, [0.5] * SIZE, ones.float(), ones[None], 3):
+    for splits in ([1], [2] * SIZE, [-1] * SIZE, ones.float(), ones[None]):
         fails(ValueError, hvd.alltoall, X, splits, match="splits")
+    for splits in ([0.5] * SIZE, 3):
+        fails(ValueError, hvd.alltoall, X, splits, match="whole numbers")
     fails(ValueError, hvd.alltoall, torch.ones(SIZE + 1))
 
 
 def check_strangers_to_a_process_set():
     unknown = hvd.ProcessSet([0])
     unknown.process_set_id = 99
-    with process_set_of() as members:
+    with all_but_rank_0() as members:
         for operation in EVERY_OPERATION:
             fails(ValueError, operation, X, process_set=unknown)
             fails(ValueError, operation, X, process_set=hvd.ProcessSet([0]))
@@ -85,7 +87,7 @@ def check_bad_reductions():
     fails(ValueError, hvd.allreduce, X, average=True, op=hvd.Sum)
     fails(ValueError, hvd.allreduce, X, op="sum")
     fails(NotImplementedError, hvd.sparse_allreduce_async, X.to_sparse(), "sparse", hvd.Max)
-    with process_set_of() as members:
+    with all_but_rank_0() as members:
         fails(NotImplementedError, hvd.allreduce, X, op=hvd.Adasum, process_set=members)
     if SIZE == 3:
         fails(NotImplementedError, hvd.allreduce, X, op=hvd.Adasum)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_support import LAST, RANK, RANKS, SIZE, close, normal, process_set_of, ranks_agree, same
+from torch_support import LAST, RANK, RANKS, SIZE, all_but_rank_0, close, normal, ranks_agree, same
 
 import roundel.torch as hvd
 from roundel.torch._gradients import reduce_gradients
@@ -69,7 +69,7 @@ def check_reducescatter_gradient():
 
 
 def check_gradients_in_a_process_set():
-    with process_set_of() as members:
+    with all_but_rank_0() as members:
         if members.included():
             found = gradient_of(lambda tensor: hvd.allgather(tensor, process_set=members), 2)
             close(found, mean_incoming(2 * LAST, ranks=RANKS[1:]).chunk(LAST)[RANK - 1])

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from torch.utils._pytree import tree_map
-from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, close, process_set_of, same, seeded
+from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, all_but_rank_0, close, same, seeded
 
 import roundel.torch as hvd
 
@@ -69,6 +69,10 @@ def check_grouped_allreduce_forms():
         results = form(tuple(mine), op=hvd.Sum)
         same(results, [total(*layout) for layout in layouts])
         assert (results[2] is mine[2]) == in_place
+
+
+def check_an_empty_group():
+    assert hvd.grouped_allreduce([]) == hvd.grouped_allgather([]) == []
 
 
 def check_a_group_that_repeats_a_tensor():
@@ -264,7 +268,7 @@ def check_threads():
 
 
 def check_process_sets():
-    with process_set_of() as members:
+    with all_but_rank_0() as members:
         if members.included():
             mine = torch.tensor([float(RANK)])
             same(hvd.allreduce(mine, process_set=members), torch.tensor([RANK_SUM / LAST]))

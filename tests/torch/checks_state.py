@@ -50,6 +50,25 @@ def check_broadcast_parameters():
             hvd.broadcast_parameters(bad, 0)
 
 
+def check_broadcast_parameters_names_what_differs():
+    with pytest.raises(hvd.HorovodInternalError, match=r'"weight".*\(1, 2\); rank 1.*\(1, 3\)'):
+        hvd.broadcast_parameters(nn.Linear(2 + RANK, 1).state_dict(), 0)
+    with pytest.raises(hvd.HorovodInternalError, match=r'"bias".*rank 1 has none'):
+        hvd.broadcast_parameters(nn.Linear(2, 1, bias=not RANK).state_dict(), 0)
+    with pytest.raises(hvd.HorovodInternalError, match="root"):
+        hvd.broadcast_parameters(network().state_dict(), RANK)
+
+
+def check_a_fresh_optimizer_is_left_with_zero_gradients():
+    model = nn.Sequential(nn.Embedding(3, 2, sparse=True), nn.Linear(2, 1))
+    model[1].bias.requires_grad_(False)
+    hvd.broadcast_optimizer_state(sgd(model.parameters()), 0, model)
+    same(model[1].weight.grad, torch.zeros(1, 2))
+    assert model[1].bias.grad is None
+    model(torch.tensor([1])).sum().backward()
+    assert model[0].weight.grad.is_sparse
+
+
 def check_only_the_root_has_loaded_a_checkpoint():
     for make in OPTIMIZERS:
         trained = network(7)

@@ -5,9 +5,9 @@ import re
 import jobs
 import pytest
 
-EAGER = [f"checks_{topic}.py" for topic in ("ops", "errors", "gradients", "optimizer", "state")]
+TOPICS = ["ops", "errors", "gradients", "optimizer", "sparse", "state"]
 
-test_eager = jobs.checks(__file__, *EAGER, sizes=[2, 3])
+test_eager = jobs.checks(__file__, *(f"checks_{topic}.py" for topic in TOPICS), sizes=[2, 3])
 test_newest = pytest.mark.newest(
     jobs.checks(
         __file__,
@@ -83,6 +83,7 @@ def test_check_makes_divergence_and_crossed_lines_errors():
     assert len(set(re.findall(r"script\.py:\d+", job.stdout + job.stderr))) == 2
 
 
-def test_the_example_learns():
-    job = jobs.succeeded(jobs.run(2, jobs.ROOT / "examples" / "torch_digits.py"))
+@pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_example_learns(size):
+    job = jobs.succeeded(jobs.run(size, jobs.ROOT / "examples" / "torch_digits.py"))
     assert float(re.search(r"test accuracy (\S+)", job.stdout)[1]) >= 0.95

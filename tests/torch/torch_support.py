@@ -38,9 +38,9 @@ def ranks_agree(tensors):
 
 
 @contextlib.contextmanager
-def process_set_of(*ranks):
-    """Without the first rank if there are three, so that set and world ranks differ."""
-    members = hvd.add_process_set(ranks or RANKS[1:])
+def all_but_rank_0():
+    """A set in which ranks have other numbers than in the world."""
+    members = hvd.add_process_set(RANKS[1:])
     yield members
     hvd.barrier()
     hvd.remove_process_set(members)

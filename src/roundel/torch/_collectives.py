@@ -16,6 +16,7 @@ from roundel.torch._tensors import (
     beside,
     describe,
     host_copy,
+    plain_buffer,
     readable,
     writable,
     write_back,
@@ -37,7 +38,6 @@ class Call(NamedTuple):
     postscale_factor: float = 1.0
     root_rank: int = 0
     grouped: bool = False
-    labels: Sequence[str] = ()
     sends_weights: bool = False
 
 
@@ -85,6 +85,29 @@ def begin_in_place(call: Call, tensors: Sequence[Tensor], *, wait: bool = False)
     return operation, results
 
 
+def allreduce_at_once(
+    tensor: Tensor, name: str | None, process_set: ProcessSet, op: int, pre: float, post: float
+) -> bool:
+    """The commonest blocking `begin_in_place`, at half its cost. False if it doesn't apply."""
+    buffer = plain_buffer(tensor)
+    if buffer is None:
+        return False
+    buffers = (buffer,)
+    start(
+        Kind.ALLREDUCE,
+        buffers,
+        buffers,
+        name=name,
+        process_set=process_set,
+        op=op,
+        prescale_factor=pre,
+        postscale_factor=post,
+        wait=True,
+    )
+    _compat.bump_version(tensor)
+    return True
+
+
 def begin_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> Started:
     """Reduces a COO tensor by gathering every rank's entries. The one result is uncoalesced."""
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
@@ -104,13 +127,14 @@ def begin_sparse(tensor: Tensor, name: str | None, op: int, process_set: Process
         all_indices, all_values, _ = parts()
         if op == Average:
             all_values.div_(size, rounding_mode=None if is_differentiable(values) else "trunc")
-        return [sparse_tensor(all_indices.t().contiguous(), all_values, tensor.shape)]
+        return [_sparse_tensor(all_indices.t().contiguous(), all_values, tensor.shape)]
 
     return operation, results
 
 
-def sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)
+def empty_sparse_like(tensor: Tensor, sparse_axes: int) -> Tensor:
+    indices = tensor.new_empty((sparse_axes, 0), dtype=torch.int64)
+    return _sparse_tensor(indices, tensor.new_empty((0, *tensor.shape[sparse_axes:])), tensor.shape)
 
 
 def finish(started: Started) -> list[Tensor]:
@@ -121,6 +145,10 @@ def finish(started: Started) -> list[Tensor]:
 
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)
 
 
 def _buffers(hosts: Sequence[Tensor], wait: bool) -> list[Buffer]:
@@ -144,8 +172,8 @@ def _rows_to_send(splits: Splits) -> Sequence[int] | None:
                 f"alltoall: splits must be a list or a 1-D int32 tensor, not a {splits.dim()}-D "
                 f"tensor of {splits.dtype}."
             )
-        splits = readable(splits).tolist()
-    return None if isinstance(splits, Sequence) and not splits else splits
+        return readable(splits).tolist()
+    return splits
 
 
 def _submit(
@@ -156,7 +184,7 @@ def _submit(
     splits: Sequence[int] | None,
     wait: bool,
 ) -> Operation:
-    kind, name, process_set, op, prescale, postscale, root_rank, grouped, labels, weights = call
+    kind, name, process_set, op, prescale, postscale, root_rank, grouped, sends_weights = call
     on_device = False
     for tensor in tensors:
         on_device |= not tensor.is_cpu
@@ -173,7 +201,6 @@ def _submit(
         numbers=splits,
         grouped=grouped,
         on_device=on_device,
-        sends_weights=weights,
-        labels=labels,
+        sends_weights=sends_weights,
         wait=wait,
     )

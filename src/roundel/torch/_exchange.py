@@ -4,12 +4,14 @@ import contextlib
 import functools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from roundel.core import world
 from roundel.core.compression import Compressor
@@ -23,9 +25,9 @@ from roundel.torch._collectives import (
     Started,
     begin_in_place,
     begin_sparse,
+    empty_sparse_like,
     finish,
     is_differentiable,
-    sparse_tensor,
 )
 from roundel.torch._compat import uncompiled
 
@@ -34,6 +36,8 @@ _FROZEN, _ABSENT, _SPARSE, _DENSE = 0, 1, 2, 255
 
 # By the parameter's id. The newest wrapper has the only hook, so no gradient is reduced twice.
 _owners: "weakref.WeakValueDictionary[int, GradientExchange]" = weakref.WeakValueDictionary()
+# How many parameters with a hook have each name.
+_namesakes: Counter[str] = Counter()
 
 
 @dataclass(eq=False)
@@ -53,6 +57,7 @@ class _Slot:
         if self.hook is not None:
             self.hook.remove()
             self.hook = None
+            _namesakes[self.name] -= 1
 
 
 @dataclass(eq=False)
@@ -104,7 +109,7 @@ class GradientExchange:
 
     def track(self, parameters: Sequence[Tensor], names: dict[Tensor, str]) -> None:
         """Follows the optimizer's parameters as they are now."""
-        current = {id(each): each for each in parameters if is_differentiable(each)}
+        current = {id(p): p for p in parameters if not is_lazy(p) and is_differentiable(p)}
         if current.keys() == self._slots.keys():
             return
         for key in self._slots.keys() - current.keys():
@@ -165,6 +170,7 @@ class GradientExchange:
         hook = functools.partial(_after_accumulation, weakref.ref(self))
         slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
         parameter.requires_grad_(was_trainable)
+        _namesakes[slot.name] += 1
 
     def _other_owners(self) -> Iterable["GradientExchange"]:
         """The newer wrappers that reduce some of these parameters. Takes back a dead one's."""
@@ -195,7 +201,8 @@ class GradientExchange:
         bucket = self._bucket_of[slot]
         with self._lock:
             bucket.ready += 1
-            if bucket.ready == len(bucket.slots):
+            # Optimizers that share a name take turns in `synchronize`, or they could be mixed up.
+            if bucket.ready == len(bucket.slots) and _namesakes[bucket.slots[0].name] == 1:
                 self._start_dense(bucket, bucket.slots)
 
     def _layout(self, slot: _Slot) -> int:
@@ -230,18 +237,14 @@ class GradientExchange:
 
     def _start_dense(self, bucket: _Bucket, slots: Sequence[_Slot]) -> None:
         compressed = [self._compression.compress(_dense_gradient(s.parameter)) for s in slots]
-        call = self._call._replace(
-            name=slots[0].name, grouped=len(slots) > 1, labels=[slot.name for slot in slots]
-        )
+        call = self._call._replace(name=slots[0].name, grouped=len(slots) > 1)
         started = begin_in_place(call, [tensor for tensor, _ in compressed])
         self._transfers[bucket] = _Transfer(slots, started, [ctx for _, ctx in compressed])
 
     def _start_sparse(self, slot: _Slot, sparse_axes: int) -> None:
-        parameter, gradient = slot.parameter, slot.parameter.grad
+        gradient = slot.parameter.grad
         if gradient is None:
-            indices = parameter.new_empty((sparse_axes, 0), dtype=torch.int64)
-            values = parameter.new_empty((0, *parameter.shape[sparse_axes:]))
-            gradient = sparse_tensor(indices, values, parameter.shape)
+            gradient = empty_sparse_like(slot.parameter, sparse_axes)
         started = begin_sparse(gradient, slot.name, self._call.op, self._call.process_set)
         self._transfers[slot] = _Transfer([slot], started)
 

@@ -21,6 +21,14 @@ def describe(host: Tensor) -> Buffer:
     return host, _code(host.dtype), host.data_ptr(), host.shape, strides
 
 
+def plain_buffer(tensor: Tensor) -> Buffer | None:
+    """The description of a contiguous tensor that needs no copy, or None."""
+    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
+    if is_dense and tensor.is_contiguous() and (address := _address(tensor)):
+        return tensor, _code(tensor.dtype), address, tensor.shape, None
+    return None
+
+
 def check_dense(tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"Expected a torch.Tensor, not a {type(tensor).__name__}.")
@@ -34,9 +42,7 @@ def check_dense(tensor: object) -> None:
 def readable(tensor: Tensor) -> Tensor:
     """The tensor itself if its values lie in host memory, and otherwise a copy there."""
     check_dense(tensor)
-    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() and tensor.data_ptr():
-        return tensor
-    return host_copy(tensor)
+    return tensor if _address(tensor) else host_copy(tensor)
 
 
 def writable(tensor: Tensor) -> Tensor:
@@ -74,6 +80,12 @@ def adopt(memory: NDArray[np.uint8], shape: Sequence[int], dtype: torch.dtype) -
         return torch.empty(shape, dtype=dtype, device="cpu")
     storage = torch.from_numpy(memory).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
+
+
+def _address(tensor: Tensor) -> int:
+    """0 if host memory doesn't hold the values as they are."""
+    is_direct = tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.data_ptr() if is_direct else 0
 
 
 def _may_overlap(tensor: Tensor) -> bool:

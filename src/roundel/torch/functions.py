@@ -8,13 +8,14 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from roundel.core import objects
 from roundel.core.basics import rank
+from roundel.core.errors import HorovodInternalError
 from roundel.core.objects import broadcast_object
 from roundel.core.operations import Kind
-from roundel.torch._collectives import Call
+from roundel.torch._collectives import Call, empty_sparse_like
 from roundel.torch._dispatch import run_in_place
 
 __all__ = [
@@ -52,16 +53,13 @@ def broadcast_parameters(
                 "Send it with broadcast_object."
             )
     named.sort(key=lambda pair: str(pair[0]))
-    call = Call(
-        Kind.BROADCAST,
-        "parameters",
-        root_rank=root_rank,
-        grouped=True,
-        labels=[str(name) for name, _ in named],
-        sends_weights=True,
-    )
-    if named:
+    call = Call(Kind.BROADCAST, "parameters", root_rank=root_rank, grouped=True, sends_weights=True)
+    try:
         run_in_place(call, [tensor for _, tensor in named])
+    except HorovodInternalError:
+        # The engine knows a group's tensors only by their numbers.
+        _check_same_tensors({str(name): tensor for name, tensor in named})
+        raise
 
 
 def broadcast_optimizer_state(
@@ -69,11 +67,12 @@ def broadcast_optimizer_state(
 ) -> None:
     """Replaces the optimizer's state and group options with the root's. No weight changes.
 
-    `model` is not needed: the state is copied as it is, without a trial step.
+    Without any state, absent gradients become zeros, which Horovod's scripts may count on.
+    `model` tells which of those are sparse.
     """
     if isinstance(optimizer, LBFGS):
         raise ValueError("The state of torch.optim.LBFGS can't be broadcast.")
-    _check_same_parameters(optimizer)
+    _check_same_groups(optimizer)
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     packer = _Packer(parameters)
     is_root = rank() == root_rank
@@ -84,18 +83,48 @@ def broadcast_optimizer_state(
     if outlines:
         call = Call(Kind.BROADCAST, "optimizer_state", root_rank=root_rank, grouped=True)
         run_in_place(call, packer.tensors[len(parameters) :])
-    if is_root:
-        return
+    if not is_root:
+        _replace_state(optimizer, *packer.unpack(pickled))
+    if not optimizer.state:
+        _fill_absent_gradients(parameters, model, isinstance(optimizer, SparseAdam))
+
+
+def _replace_state(optimizer: Optimizer, state: dict[Any, Any], groups: list[Any]) -> None:
     # In place, because schedulers and wrappers share these containers. `load_state_dict` would
     # also cast the state to the parameters' dtype, which the root's may not have.
-    state, groups = packer.unpack(pickled)
     optimizer.state.clear()
     optimizer.state.update(state)
     for group, roots_group in zip(optimizer.param_groups, groups, strict=True):
         group.update(roots_group, params=group["params"])
 
 
-def _check_same_parameters(optimizer: Optimizer) -> None:
+def _fill_absent_gradients(
+    parameters: Sequence[Tensor], model: torch.nn.Module | None, all_sparse: bool
+) -> None:
+    sparse = {
+        module.weight
+        for module in (() if model is None else model.modules())
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+    }
+    for each in parameters:
+        if each.requires_grad and each.grad is None:
+            is_sparse = all_sparse or each in sparse
+            each.grad = empty_sparse_like(each, 1) if is_sparse else torch.zeros_like(each)
+
+
+def _check_same_tensors(tensors: Mapping[str, Tensor]) -> None:
+    mine = {name: f"{each.dtype} {tuple(each.shape)}" for name, each in tensors.items()}
+    everyones = allgather_object(mine, "parameter_layouts")
+    for other, theirs in enumerate(everyones):
+        for name, _ in sorted(theirs.items() ^ everyones[0].items()):
+            raise HorovodInternalError(
+                f'broadcast_parameters "{name}": Mismatched tensors. Rank 0 has '
+                f"{everyones[0].get(name, 'none')}; rank {other} has {theirs.get(name, 'none')}. "
+                "Every rank must build the same model."
+            ) from None
+
+
+def _check_same_groups(optimizer: Optimizer) -> None:
     counts = [len(group["params"]) for group in optimizer.param_groups]
     everyones = allgather_object(counts, "optimizer_groups")
     for other, theirs in enumerate(everyones):

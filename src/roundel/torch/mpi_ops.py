@@ -17,7 +17,7 @@ from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, global_process_set
 from roundel.core.reduction import Average, resolve_op
 from roundel.torch import _compat, _compiled
-from roundel.torch._collectives import Call, Splits, begin_sparse, finish
+from roundel.torch._collectives import Call, Splits, allreduce_at_once, begin_sparse, finish
 from roundel.torch._dispatch import (
     members,
     poll,
@@ -88,8 +88,10 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce` in place."""
     op = resolve_op(average, op)
-    call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
-    return run_in_place(call, [tensor])[0]
+    arguments = name, process_set, op, prescale_factor, postscale_factor
+    if _compat.is_compiling() or not allreduce_at_once(tensor, *arguments):
+        run_in_place(Call(Kind.ALLREDUCE, *arguments), [tensor])
+    return tensor
 
 
 def allreduce_async(
