@@ -85,6 +85,14 @@ def uses_of(variable: Any, graph: Any) -> int:
     return sum(len(inside.consumers()) for outside, inside in graph.captures if outside is handle)
 
 
+def handle_of(variable: Any) -> Any:
+    """The gradient of a loop or a branch can reach a variable only through the forward graph."""
+    forward = getattr(tf.compat.v1.get_default_graph(), "_forward_graph", None)
+    captures = () if forward is None else forward.captures
+    handle = variable.handle
+    return next((inside for outside, inside in captures if outside is handle), handle)
+
+
 def tracing_for_xla() -> bool:
     return not tf.executing_eagerly() and bool(
         control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())

@@ -33,7 +33,7 @@ def reduce_gradients(
     device_sparse: str = "",
     ignore_name_scope: bool = False,
 ) -> list[Any]:
-    """Runs one operation per group of indices; by default there is one group. None passes through."""
+    """Runs one operation per group of indices, or one for all. None passes through."""
     results = list(gradients)
     if not has_peers(process_set):
         return results

@@ -87,14 +87,15 @@ def emit(
     # functions, branches and loops. Programs for a Session have no variable.
     trace = current_trace()
     token = tf.cast(trace.xla_token, tf.int64)
-    carrier = _token_carrier() if tf.compat.v1.executing_eagerly_outside_functions() else None
+    is_eager_outside = tf.compat.v1.executing_eagerly_outside_functions()
+    carrier = _compat.handle_of(_token_carrier()) if is_eager_outside else None
     if carrier is not None:
-        token += tf.raw_ops.ReadVariableOp(resource=carrier.handle, dtype=tf.int64)
+        token += tf.raw_ops.ReadVariableOp(resource=carrier, dtype=tf.int64)
     operands, like = [*tensors, token], [*like, token]
     module = _module({"kind": kind, **attributes}, operands, like)
     *results, trace.xla_token = _compat.call_stablehlo(module, [*operands, *like], like)
     if carrier is not None:
-        tf.raw_ops.AssignVariableOp(resource=carrier.handle, value=trace.xla_token)
+        tf.raw_ops.AssignVariableOp(resource=carrier, value=trace.xla_token)
     return results
 
 

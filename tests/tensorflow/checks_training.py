@@ -1,0 +1,407 @@
+"""The tape, the v1 optimizer, synchronised batch normalization and the elastic states."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_support import (
+    RANK,
+    RANKS,
+    SIZE,
+    Problem,
+    close,
+    eagerly,
+    hvd,
+    in_function,
+    in_session,
+    matches,
+    process_set,
+    ranks_agree,
+    same,
+    timeline,
+    v1,
+)
+
+from roundel.tensorflow._gradients import consume_reduced
+
+keras = tf.keras
+ALONE = Problem.solved_alone()
+MEAN_FACTOR = (SIZE + 1) / 2
+
+
+def taped(variables, persistent=False):
+    """A tape and a loss whose gradient is RANK + 1 for each element."""
+    with tf.GradientTape(persistent) as tape:
+        loss = sum(tf.reduce_sum(tf.convert_to_tensor(each)) for each in variables) * (RANK + 1)
+    return tape, loss
+
+
+def check_the_tape_matches_one_process():
+    for trace, options in [
+        (False, {}),
+        (False, {"op": hvd.Sum}),
+        (False, {"groups": 2, "sparse_as_dense": True}),
+        (False, {"gradient_predivide_factor": 2.0, "sparse_as_dense": True}),
+        (True, {}),
+        (True, {"groups": "explicit", "device_dense": "/cpu:0", "device_sparse": "/cpu:0"}),
+    ]:
+        problem = Problem()
+        if options.get("groups") == "explicit":
+            options["groups"] = [problem.variables[::2]]
+        step = partial(
+            problem.tape_step,
+            wrap=partial(hvd.DistributedGradientTape, **options),
+            rate=0.1 / SIZE if "op" in options else 0.1,
+        )
+        step = tf.function(step, autograph=False) if trace else step
+        for batch in Problem.batches():
+            step(*batch)
+        matches(problem.variables, ALONE)
+
+
+def check_groups_are_operations():
+    variables = [tf.Variable(1.0) for _ in range(5)]
+    for groups, count in [(None, 1), (2, 2), ([variables[:3]], 3)]:
+        tape, loss = taped(variables)
+        with timeline() as names:
+            hvd.DistributedGradientTape(tape, groups=groups).gradient(loss, variables)
+        assert len([name for name in names if "Tape" in name and "stepped" not in name]) == count
+
+
+def check_the_tape_keeps_its_kind():
+    class OwnTape(tf.GradientTape):
+        pass
+
+    used, unused = tf.Variable(1.0), tf.Variable(1.0)
+    with hvd.DistributedGradientTape(OwnTape(persistent=True), op=hvd.Sum) as tape:
+        loss = used * (RANK + 1)
+    assert isinstance(tape, OwnTape)
+    total = SIZE * MEAN_FACTOR
+    assert tape.gradient(loss, (used, unused)) == [total, None]
+    assert tape.gradient(loss, used, tf.constant(2.0)) == 2 * total
+    assert tape.gradient(loss, {"a": used}) == {"a": total}
+    assert hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, [used]) == [total]
+    tape, loss = taped([used])
+    tape = hvd.DistributedGradientTape(tape)
+    tape.gradient(loss, [used])
+    with pytest.raises(RuntimeError, match="non-persistent"):
+        tape.gradient(loss, [used])
+
+
+def check_local_sources_and_layers():
+    layers = [keras.layers.Dense(1, use_bias=False) for _ in range(2)]
+    for layer in layers:
+        layer.build((None, 1))
+    own, shared = (layer.trainable_weights[0] for layer in layers)
+    for scale in (True, False):
+        tape, loss = taped([own, shared], persistent=True)
+        tape = hvd.PartialDistributedGradientTape(
+            tape, local_layers=layers[0], scale_local_gradients=scale
+        )
+        expected = (RANK + 1) / (SIZE if scale else 1)
+        close(tape.gradient(loss, [own, shared]), [[[expected]], [[MEAN_FACTOR]]])
+        [local], [reduced] = tape.get_local_and_global_gradients(loss, [shared, own])
+        assert local[0] is own and reduced[0] is shared
+        close([local[1], reduced[1]], [[[expected]], [[MEAN_FACTOR]]])
+
+
+def check_generic_names_pair_differing_graphs():
+    variable = tf.Variable(1.0, name=f"of_rank_{RANK}")
+
+    def build():
+        with tf.name_scope(f"rank{RANK}"):
+            tape, loss = taped([variable])
+            return hvd.DistributedGradientTape(tape).gradient(loss, [variable], None, True)
+
+    assert in_function(build) == [MEAN_FACTOR]
+
+
+def check_a_tape_on_a_process_set():
+    variable = tf.Variable(1.0)
+    with process_set(RANKS[1:]) as others:
+
+        def build():
+            tape, loss = taped([variable])
+            return hvd.DistributedGradientTape(tape, process_set=others).gradient(loss, [variable])
+
+        for mode in (eagerly, in_function):
+            assert mode(build) == [SIZE / 2 + 1 if RANK else 1]
+        assert not consume_reduced(variable, hvd.global_process_set)
+
+
+def check_16_bit_gradients():
+    for dtype in (tf.float16, tf.bfloat16):
+        variable, large = tf.Variable(0, dtype=dtype), tf.constant(60000, dtype)
+        with tf.GradientTape() as tape:
+            loss = variable * large
+        [gradient] = hvd.DistributedGradientTape(tape).gradient(loss, [variable])
+        assert gradient.dtype == dtype and gradient == large
+
+
+def check_a_rank_joins_while_others_exchange_embedding_gradients():
+    for wrap in (lambda step: step, partial(tf.function, autograph=False)):
+        problem = Problem()
+        step = wrap(problem.tape_step)
+        for batch in list(Problem.batches())[: None if RANK else 1]:
+            step(*batch)
+        last = hvd.join()
+        assert last != 0
+        before = [variable.numpy() for variable in problem.variables]
+        assert not np.array_equal(before[0], hvd.broadcast_object(before[0])) or RANK == 0
+        hvd.broadcast_variables(problem.variables, last)
+        for batch in Problem.batches():
+            step(*batch)
+        ranks_agree(problem.variables)
+
+
+def check_only_the_root_has_loaded_a_checkpoint():
+    problem = Problem()
+    if RANK == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            saved = tf.train.Checkpoint(weights=list(map(tf.Variable, ALONE)))
+            path = saved.write(str(Path(folder, "checkpoint")))
+            tf.train.Checkpoint(weights=problem.variables).read(path).assert_consumed()
+    hvd.broadcast_variables(problem.variables, 0)
+    for variable, expected in zip(problem.variables, ALONE, strict=True):
+        same(variable, expected)
+
+
+def check_marks_for_the_keras_optimizer():
+    def new_case():
+        variable = tf.Variable(1.0)
+
+        def reduce():
+            tape, loss = taped([variable])
+            return hvd.DistributedGradientTape(tape).gradient(loss, [variable])
+
+        return variable, reduce, lambda: consume_reduced(variable)
+
+    function = partial(tf.function, autograph=False)
+
+    _, reduce, ask = new_case()
+    assert not ask()
+    reduce()
+    assert [ask(), ask()] == [True, False]
+
+    _, reduce, ask = new_case()
+    assert in_function(lambda: (reduce(), ask(), ask()))[1:] == (True, False)
+    assert not ask(), "the function spent its own mark"
+
+    _, reduce, ask = new_case()
+    inner = function(reduce)
+    for _ in range(2):
+        answers = in_function(lambda: (ask(), inner(), ask(), ask(), inner(), function(ask)()))
+        assert answers[2:4] == (True, False) and answers[5] and not answers[0]
+
+    _, reduce, ask = new_case()
+    inner = function(reduce)
+    for _ in range(2):
+        inner()
+        assert [ask(), ask()] == [True, False]
+
+    variable, reduce, ask = new_case()
+    reduce()
+    assert in_function(ask) and in_function(ask), "an optimizer's function may be traced twice"
+    assert not in_function(lambda: (variable * 2, ask()))[1], "a whole step ignores a stale mark"
+
+
+def train_in_session(make_optimizer, use_resource=True):
+    with tf.Graph().as_default():
+        problem = Problem(lambda value, name: v1.Variable(value + RANK, use_resource=use_resource))
+        inputs = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 2])
+        global_step = v1.train.get_or_create_global_step()
+        step = make_optimizer().minimize(problem.loss(*inputs), global_step)
+        with v1.train.MonitoredTrainingSession(
+            hooks=[hvd.BroadcastGlobalVariablesHook(0)]
+        ) as session:
+            for batch in Problem.batches():
+                session.run(step, dict(zip(inputs, batch, strict=True)))
+            assert session.run(global_step) == Problem.STEPS
+            return session.run(problem.variables)
+
+
+def descent(rate=0.1, **options):
+    return lambda: hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(rate), **options)
+
+
+def check_the_v1_optimizer_and_hook_match_one_process():
+    matches(train_in_session(descent()), ALONE)
+    matches(train_in_session(descent(groups=2), use_resource=False), ALONE)
+    problem, optimizer = Problem(), descent()()
+    for batch in Problem.batches():
+        optimizer.minimize(partial(problem.loss, *batch), var_list=problem.variables)
+    matches(problem.variables, ALONE)
+
+
+def check_v1_accumulation():
+    options = {"backward_passes_per_step": 2, "sparse_as_dense": True}
+    expected = Problem.solved_alone(passes=2)
+    matches(train_in_session(descent(0.05, **options)), expected)
+    matches(train_in_session(descent(average_aggregated_gradients=True, **options)), expected)
+    with pytest.raises(ValueError, match="sparse_as_dense"):
+        train_in_session(descent(backward_passes_per_step=2))
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        variable, factor = v1.Variable(1.0), v1.placeholder(tf.float32, [])
+        [(gradient, _)] = descent(**options)().compute_gradients(variable * factor)
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        found = [session.run(gradient, {factor: f}) for f in (np.inf, 1, RANK + 1, RANK + 1)]
+        assert found == [np.inf, np.inf, RANK + 1, 2 * MEAN_FACTOR]
+
+
+def check_v1_local_variables_and_slots():
+    def build():
+        own, shared = v1.Variable(0.0), v1.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(v1.train.MomentumOptimizer(1, 0.9))
+        optimizer.register_local_var(own)
+        pairs = optimizer.compute_gradients((own + shared) * (RANK + 1))
+        optimizer.apply_gradients(pairs)
+        assert optimizer.get_name() == "DistributedMomentumOptimizer"
+        assert optimizer.get_slot_names() == ["momentum"] and len(optimizer.variables()) == 2
+        assert optimizer.get_slot(own, "momentum") is optimizer._optimizer.get_slot(own, "momentum")
+        return [gradient for gradient, _ in pairs]
+
+    close(in_session(build), [(RANK + 1) / SIZE, MEAN_FACTOR])
+
+
+def check_v1_adasum():
+    def train(passes):
+        with tf.Graph().as_default(), v1.Session() as session:
+            # The ranks' changes to the first are orthogonal and add. Those to the second are equal.
+            apart, alike = v1.Variable(tf.ones([SIZE])), v1.Variable(1.0)
+            optimizer = descent(1.0, op=hvd.Adasum, backward_passes_per_step=passes)()
+            step = optimizer.minimize(tf.reduce_sum(apart * tf.one_hot(RANK, SIZE)) + alike)
+            session.run(v1.global_variables_initializer())
+            for _ in range(4):
+                session.run(step)
+            return session.run([apart, alike])
+
+    if SIZE == 3:
+        with pytest.raises(NotImplementedError, match="Adasum"):
+            train(1)
+        return
+    for passes in (1, 2):
+        matches(train(passes), [[-3] * SIZE, -3])
+    variable = tf.Variable(tf.ones([SIZE]))
+    descent(1.0, op=hvd.Adasum)().apply_gradients([(tf.one_hot(RANK, SIZE), variable)])
+    same(variable, np.zeros(SIZE))
+
+
+def check_bad_wrapper_arguments():
+    for options in [
+        {"groups": -1},
+        {"groups": [[1]]},
+        {"op": hvd.Sum, "gradient_predivide_factor": 2},
+        {"local_layers": [3]},
+    ]:
+        with pytest.raises(ValueError, match=list(options)[-1]):
+            hvd.PartialDistributedGradientTape(tf.GradientTape(), **options)
+    for options in [
+        {"backward_passes_per_step": 0},
+        {"backward_passes_per_step": 2},
+        {"op": hvd.Adasum, "average_aggregated_gradients": True},
+    ]:
+        with pytest.raises(ValueError, match=list(options)[-1]):
+            descent(**options)()
+    with pytest.raises(ValueError, match="optimizer must be"):
+        hvd.DistributedOptimizer(3)
+    with pytest.raises(ValueError, match="GradientTape"):
+        hvd.DistributedGradientTape(3)
+    with pytest.raises(ValueError):
+        hvd.DistributedOptimizer(keras.optimizers.SGD(), op=hvd.Adasum)
+    for fused in (True, None):
+        with pytest.raises(ValueError, match="fused"):
+            hvd.SyncBatchNormalization(fused)
+
+
+def check_a_tape_and_a_keras_optimizer_reduce_once():
+    for wrap in (lambda step: step, partial(tf.function, autograph=False)):
+        variable = tf.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+
+        def step(distribute, variable=variable, optimizer=optimizer):
+            tape, loss = taped([variable])
+            tape = hvd.DistributedGradientTape(tape, op=hvd.Sum) if distribute else tape
+            gradients = [0.5 * gradient for gradient in tape.gradient(loss, [variable])]
+            optimizer.apply_gradients(zip(gradients, [variable], strict=True))
+
+        step = wrap(step)
+        for distribute in (True, True, False, True):
+            step(distribute)
+        same(variable, -4 * 0.5 * SIZE * MEAN_FACTOR)
+
+
+def check_sync_batch_normalization_matches_one_process():
+    random = np.random.default_rng(0)
+    batch = random.normal(np.arange(4 * SIZE)[:, None, None], size=(4 * SIZE, 2, 3))
+    batch, weights = np.float32(batch), np.float32(random.normal(size=batch.shape))
+
+    def run(layer, rows):
+        x = tf.constant(batch[rows])
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+            loss = tf.reduce_sum(y * weights[rows])
+        return y, tape.gradient(loss, x)
+
+    plain = keras.layers.BatchNormalization(axis=1)
+    expected, mine = run(plain, slice(None)), slice(4 * RANK, 4 * RANK + 4)
+    for mode in (eagerly, in_function):
+        layer = hvd.SyncBatchNormalization(axis=1)
+        layer.build(batch.shape)
+        for found, whole in zip(mode(partial(run, layer, mine)), expected, strict=True):
+            close(found, whole[mine])
+        matches(layer.get_weights(), plain.get_weights())
+    assert layer.name.startswith("sync_batch_normalization")
+    far_from_zero = hvd.SyncBatchNormalization()(np.float32([[9999], [10001]]), training=True)
+    np.testing.assert_allclose(far_from_zero, [[-1], [1]], atol=0.01)
+
+
+def check_a_model_with_sync_batch_normalization_saves_and_loads():
+    layers = [hvd.SyncBatchNormalization(), hvd.SyncBatchNormalization(momentum=0.5)]
+    with tempfile.TemporaryDirectory() as folder:
+        keras.Sequential([keras.Input([2]), *layers]).save(f"{folder}/model.keras")
+        loaded = keras.models.load_model(f"{folder}/model.keras").layers[-1]
+    assert isinstance(loaded, hvd.SyncBatchNormalization) and loaded.momentum == 0.5
+
+
+def exercise_state(state, read, write):
+    assert hvd.elastic.run(lambda state, extra: state.epoch + extra)(state, extra=1) == 11
+    assert read() == 0
+    for commits, expected in [(False, (0, 10)), (True, (5, 11))]:
+        write(5)
+        state.epoch = 11
+        if commits:
+            state.commit()
+        write(6)
+        state.restore()
+        assert (read(), state.epoch) == expected
+    write(RANK + 7)
+    state.sync()
+    assert read() == 7
+
+
+def check_elastic_states():
+    variable = tf.Variable(RANK)
+    state = hvd.elastic.TensorFlowState([variable], epoch=10 + RANK)
+    exercise_state(state, variable.numpy, variable.assign)
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        variable = v1.Variable(RANK)
+        session.run(variable.initializer)
+        state = hvd.elastic.TensorFlowState(epoch=10 + RANK)
+        exercise_state(state, variable.eval, lambda value: session.run(variable.assign(value)))
+
+    model = keras.Sequential([keras.layers.Dense(1)])
+    with pytest.raises(ValueError, match="built"):
+        hvd.elastic.TensorFlowKerasState(model)
+    model.build((None, 1))
+    optimizer = keras.optimizers.SGD(momentum=0.9)
+    state = hvd.elastic.TensorFlowKerasState(model, optimizer, epoch=10 + RANK)
+    momentum = optimizer.momentums[1]
+    momentum.assign([RANK])
+    exercise_state(state, lambda: momentum.numpy()[0], lambda value: momentum.assign([value]))
+    ranks_agree(model.get_weights())

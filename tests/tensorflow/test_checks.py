@@ -1,0 +1,17 @@
+"""Many checks share each job, since importing TensorFlow takes seconds per rank."""
+
+import jobs
+import pytest
+
+FILES = "checks_operations.py", "checks_training.py", "checks_errors.py"
+
+test_on_two_ranks = jobs.checks(__file__, *FILES, sizes=[2])
+test_training = jobs.checks(__file__, "checks_training.py", sizes=[3])
+test_operations = jobs.checks(__file__, FILES[0], FILES[2], sizes=[], slow_sizes=[3, 4])
+test_xla = pytest.mark.newest(jobs.checks(__file__, "checks_xla.py", sizes=[2], slow_sizes=[3]))
+test_check_flag_and_clustering = jobs.checks(
+    __file__,
+    "checks_check_flag.py",
+    flags=["--check"],
+    env={"TF_XLA_FLAGS": "--tf_xla_cpu_global_jit"},
+)
