@@ -11,7 +11,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
 OLD_TESTS = $(addprefix tests/,torch tensorflow keras horovod_interface)
 
-.PHONY: demo test test-install test-old test-all lint sanitize wheel bench
+.PHONY: demo test test-install test-old test-all lint sanitize wheel bench docs
 .PRECIOUS: .venv/.group-% .envs/%/.ready
 .NOTPARALLEL:
 
@@ -51,6 +51,10 @@ wheel: .venv/.group-wheel .envs/manylinux/.ready
 
 bench: .venv/.group-test .venv/.roundel .envs/horovod/.ready
 	.venv/bin/python benchmarks/versus_horovod.py --horovod-env .envs/horovod
+
+docs: .venv/.group-test .venv/.roundel
+	.venv/bin/python scripts/api_reference.py >build/api.md
+	mv build/api.md docs/api.md
 
 .venv/.pip:
 	$(PYTHON) -m venv .venv
