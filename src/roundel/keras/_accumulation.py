@@ -29,7 +29,7 @@ class Accumulator:
                 self._sums[key] = self._backend.zeros(variable.shape, variable.dtype, name)
 
     def is_due(self) -> Any:
-        return self._backend.tensor(self.counter) == 0
+        return self._backend.tensor(self.counter) < 1  # In a v1 graph, == compares identities.
 
     def add(
         self,
@@ -47,9 +47,8 @@ class Accumulator:
             self._combine(backend.tensor(total), gradients[index], variables[index])
             for total, index in zip(sums, indices, strict=True)
         ]
-        count = (backend.tensor(self.counter) + 1) % self._passes
-        due = count == 0
-        self.counter.assign(count)
+        self.counter.assign((backend.tensor(self.counter) + 1) % self._passes)
+        due = self.is_due()
         for variable, total in zip(sums, totals, strict=True):
             # Chosen, not multiplied by 0, so that inf and NaN go too.
             variable.assign(

@@ -162,8 +162,8 @@ def duplicate(optimizer: Any, cls: type[Any]) -> Any:
 def duplicate_scaler(scaler: Any, cls: type[Any], inner: Any) -> Any:
     """Like `duplicate` for a LossScaleOptimizer, around the duplicate of its inner optimizer."""
     if not has_state(scaler):
-        names = ("name",) if is_keras3(keras_of(scaler)) else ("dynamic",)
-        names += ("initial_scale", "dynamic_growth_steps")
+        own = "name" if is_keras3(keras_of(scaler)) else "dynamic"
+        names = own, "initial_scale", "dynamic_growth_steps"
         return cls(inner, **{name: getattr(scaler, name) for name in names})
     copy = _sharing_state(scaler, cls)
     vars(copy)["inner_optimizer" if is_keras3(keras_of(scaler)) else "_optimizer"] = inner

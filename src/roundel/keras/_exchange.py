@@ -122,10 +122,11 @@ class Exchange:
         self, gradients: Sequence[Any], variables: Sequence[Any], taped: set[Hashable]
     ) -> list[Any]:
         options, backend = self._options, self._backend
-        results = dict(enumerate(gradients))
         if not has_peers(options.process_set):
             return list(gradients)
-        shared, maxima = [], []
+        results = dict(enumerate(gradients))
+        shared: list[int] = []
+        maxima: list[int] = []
         for index, is_local in enumerate(self.are_local(variables)):
             if gradients[index] is None or backend.key(variables[index]) in taped:
                 continue

@@ -65,11 +65,11 @@ class Keras2Optimizer(Distributed):
                 _compat.build(self, wanted)
 
         def update() -> None:
-            vars(self)["_applying"] = True
+            self._applying = True
             try:
                 apply(pairs, *args, **kwargs)
             finally:
-                vars(self)["_applying"] = False
+                self._applying = False
 
         def step() -> list[Any]:
             self._exchange.step(update, lambda: self.iterations.assign_add(1), variables)

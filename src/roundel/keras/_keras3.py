@@ -30,6 +30,8 @@ class _SavesAsPlain(Distributed):
 
 
 class Keras3Optimizer(_SavesAsPlain):
+    built: bool
+
     def _attach(self) -> None:
         super()._attach()
         if self.gradient_accumulation_steps and self._agg_helper:

@@ -59,7 +59,7 @@ class Distributed(_Optimizer):  # type: ignore[misc]
         return self._exchange.accumulator
 
     def _attach(self) -> None:
-        vars(self)["_exchange"] = Exchange(_backends.of(_compat.keras_of(self)), self._options)
+        self._exchange = Exchange(_backends.of(_compat.keras_of(self)), self._options)
 
 
 class DistributedScaler(Distributed):
@@ -70,7 +70,7 @@ class DistributedScaler(Distributed):
     def _attach(self) -> None:
         if not isinstance(self.inner_optimizer, Distributed):  # After `from_config`.
             self._inner_mixin.take_over(self.inner_optimizer, self._options)
-        vars(self)["_exchange"] = self.inner_optimizer._exchange
+        self._exchange = self.inner_optimizer._exchange
 
 
 def plain_class(optimizer: Any) -> type:

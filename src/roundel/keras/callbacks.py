@@ -88,7 +88,7 @@ class MetricAverageCallback(_compat.Callback):
             logs[name] = mean if mean.ndim else float(mean)
 
 
-class BestModelCheckpoint(_compat.keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined,misc]
+class BestModelCheckpoint(_compat.keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
     """Saves the model whenever `monitor` improves. Set its `filepath` before training."""
 
     def __init__(

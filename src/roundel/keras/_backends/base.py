@@ -1,7 +1,7 @@
 """The interface of a back end, as it is for Keras 3 when each operation runs at once."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,10 @@ from roundel.elastic import run_fn
 
 
 class Backend:
-    binding: ClassVar[Any]  # Roundel's module for the framework.
-    gradients: ClassVar[Any]  # Its `_gradients`.
-    array_ops: ClassVar[Any]  # Has `where`, `maximum` and `zeros_like`.
-    threads_state: ClassVar[bool] = False  # A step sees only what `optimizer.variables` lists.
+    binding: Any  # Roundel's module for the framework.
+    gradients: Any  # Its `_gradients`.
+    array_ops: Any  # Has `where`, `maximum` and `zeros_like`.
+    threads_state = False  # A step sees only what `optimizer.variables` lists.
 
     def __init__(self, keras: Any) -> None:
         self.keras = keras

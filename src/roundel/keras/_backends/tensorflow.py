@@ -99,7 +99,8 @@ class TensorFlowBackend(Backend):
 
         def first_call(iterator: Any) -> Any:
             model.train_function = train_function
-            tf.function(model.train_step).get_concrete_function(iterator.element_spec)
+            step = tf.function(model.train_step, jit_compile=model.jit_compile)
+            step.get_concrete_function(iterator.element_spec)
             action()
             return train_function(iterator)
 
