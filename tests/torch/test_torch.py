@@ -13,7 +13,6 @@ test_newest = pytest.mark.newest(
         __file__,
         "checks_scaler.py",
         "checks_compile.py",
-        "checks_compiled_training.py",
         env={"TEST_BACKEND": "aot_eager"},
     )
 )
@@ -27,9 +26,8 @@ test_inductor = pytest.mark.newest(
         env={"TEST_BACKEND": "inductor"},
     )
 )
-test_oldest = pytest.mark.oldest(
-    jobs.checks(__file__, "checks_compile_old.py", "checks_compiled_training.py")
-)
+test_oldest = pytest.mark.oldest(jobs.checks(__file__, "checks_compile_old.py"))
+test_graph_breaks = jobs.checks(__file__, "checks_graph_breaks.py", sizes=[], slow_sizes=[2])
 
 TRAINING = """
     import torch

@@ -1,6 +1,7 @@
 """Every version check and private PyTorch name of this binding."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -32,6 +33,21 @@ def keep_in_order(operator: Any) -> None:
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `torch.compiler.disable`, but the compiler isn't imported until the first call."""
     return cast(Callable[Arguments, Result], torch._compile._disable_dynamo(function))
+
+
+@uncompiled
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def outside_graphs(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls a function that the compiler must not look into, without importing the compiler.
+
+    `is_compiling` is not enough: a function that the compiler gave up on has its callees compiled.
+    """
+    if is_compiling() or "torch._dynamo" in sys.modules:
+        return cast(Result, _call(function, *arguments))
+    return function(*arguments)
 
 
 def _bump_version_unless_inference(tensor: Tensor) -> None:

@@ -10,7 +10,7 @@ from roundel.core import handles
 from roundel.core.compression import Compressor
 from roundel.torch import _autograd, _compiled
 from roundel.torch._collectives import Call, Splits, begin, begin_in_place
-from roundel.torch._compat import is_compiling
+from roundel.torch._compat import is_compiling, outside_graphs
 
 
 class _Finished:
@@ -29,7 +29,7 @@ def members(tensors: Iterable[Tensor]) -> list[Tensor]:
 def run(call: Call, tensors: Sequence[Tensor], splits: Splits = None) -> list[Tensor]:
     if is_compiling():
         return _compiled.run(call, tensors, splits)
-    return _autograd.run(call, tensors, splits)
+    return outside_graphs(_autograd.run, call, tensors, splits)
 
 
 def run_compressed(call: Call, tensors: Sequence[Tensor], compression: Compressor) -> list[Tensor]:
@@ -63,7 +63,7 @@ def submit(
 
 def poll(handle: int) -> bool:
     """Whether `synchronize` would return without waiting."""
-    return isinstance(handle, _Finished) or handles.poll(handle)
+    return isinstance(handle, _Finished) or outside_graphs(handles.poll, handle)
 
 
 def synchronize(handle: int) -> Any:
@@ -71,4 +71,4 @@ def synchronize(handle: int) -> Any:
     if isinstance(handle, _Finished):
         result, handle.result = handle.result, None
         return result
-    return handles.synchronize(handle)
+    return outside_graphs(handles.synchronize, handle)

@@ -10,7 +10,7 @@ from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet
 from roundel.core.reduction import check_sparse
 from roundel.torch._collectives import Call, begin_sparse, finish
-from roundel.torch._compat import uncompiled
+from roundel.torch._compat import outside_graphs, uncompiled
 from roundel.torch._dispatch import run_compressed
 from roundel.torch._tensors import describe, readable
 
@@ -35,7 +35,8 @@ def reduce_gradients(
             continue
         if gradient.is_sparse and not sparse_as_dense:
             check_sparse(op, prescale_factor, postscale_factor)
-            reduced[index] = _reduce_sparse(gradient, f"{name}.{index}", op, process_set)
+            started = outside_graphs(begin_sparse, gradient, f"{name}.{index}", op, process_set)
+            (reduced[index],) = outside_graphs(finish, started)
         else:
             dense[index] = gradient.to_dense() if gradient.is_sparse else gradient
     for number, group in enumerate([list(dense)] if groups is None else groups):
@@ -59,8 +60,3 @@ def watch_weights(watch: WeightWatch, labels: Sequence[str], weights: Sequence[T
 
 def compare_weights(watch: WeightWatch, labels: Sequence[str], weights: Sequence[Tensor]) -> None:
     watch.compare(labels, [describe(readable(weight.detach().to_dense())) for weight in weights])
-
-
-@uncompiled
-def _reduce_sparse(gradient: Tensor, name: str, op: int, process_set: ProcessSet) -> Tensor:
-    return finish(begin_sparse(gradient, name, op, process_set))[0]

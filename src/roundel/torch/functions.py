@@ -13,9 +13,10 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from roundel.core import objects
 from roundel.core.basics import rank
 from roundel.core.errors import HorovodInternalError
-from roundel.core.objects import broadcast_object
 from roundel.core.operations import Kind
+from roundel.core.process_set import ProcessSet, global_process_set
 from roundel.torch._collectives import Call, empty_sparse_like
+from roundel.torch._compat import outside_graphs
 from roundel.torch._dispatch import run_in_place
 
 __all__ = [
@@ -28,7 +29,17 @@ __all__ = [
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Returns every rank's `obj`, in rank order."""
-    return objects.allgather_object(obj, name)
+    return outside_graphs(objects.allgather_object, obj, name)
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
+    return outside_graphs(objects.broadcast_object, obj, root_rank, name, process_set)
 
 
 def broadcast_parameters(
@@ -53,6 +64,10 @@ def broadcast_parameters(
                 "Send it with broadcast_object."
             )
     named.sort(key=lambda pair: str(pair[0]))
+    outside_graphs(_broadcast_weights, named, root_rank)
+
+
+def _broadcast_weights(named: Sequence[tuple[Any, Tensor]], root_rank: int) -> None:
     call = Call(Kind.BROADCAST, "parameters", root_rank=root_rank, grouped=True, sends_weights=True)
     try:
         run_in_place(call, [tensor for _, tensor in named])

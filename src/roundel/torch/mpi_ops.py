@@ -16,8 +16,9 @@ from roundel.core.compression import Compressor
 from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, global_process_set
 from roundel.core.reduction import Average, resolve_op
-from roundel.torch import _compat, _compiled
+from roundel.torch import _compiled
 from roundel.torch._collectives import Call, Splits, allreduce_at_once, begin_sparse, finish
+from roundel.torch._compat import is_compiling, outside_graphs
 from roundel.torch._dispatch import (
     members,
     poll,
@@ -89,7 +90,7 @@ def allreduce_(
     """`allreduce` in place."""
     op = resolve_op(average, op)
     arguments = name, process_set, op, prescale_factor, postscale_factor
-    if _compat.is_compiling() or not allreduce_at_once(tensor, *arguments):
+    if is_compiling() or not allreduce_at_once(tensor, *arguments):
         run_in_place(Call(Kind.ALLREDUCE, *arguments), [tensor])
     return tensor
 
@@ -197,8 +198,8 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Starts reducing a sparse COO tensor. Call the answer to wait for the uncoalesced result."""
-    started = begin_sparse(tensor, name, op, process_set)
-    return cache(lambda: finish(started)[0])
+    started = outside_graphs(begin_sparse, tensor, name, op, process_set)
+    return cache(lambda: outside_graphs(finish, started)[0])
 
 
 def allgather(
@@ -361,7 +362,7 @@ def grouped_reducescatter_async(
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until every member of the set has called it."""
-    if _compat.is_compiling():
+    if is_compiling():
         _compiled.barrier(process_set)
     else:
         operations.barrier(process_set)
@@ -372,7 +373,7 @@ def join(device: int = -1) -> int:
 
     `device` is not needed: a joined rank makes no tensors.
     """
-    return operations.join()
+    return outside_graphs(operations.join)
 
 
 def _first(results: list[Tensor]) -> Tensor:
