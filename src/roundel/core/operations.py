@@ -103,7 +103,10 @@ def origin() -> str:
     if world.current is None or not world.current.settings.check:
         return ""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame and (
+        frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+        or frame.f_code.co_filename.startswith("<eval_with_key>")  # A graph of torch.compile.
+    ):
         frame = frame.f_back
     if frame is None:
         return ""
