@@ -64,21 +64,25 @@ def test_diverged_weights_give_one_warning():
     assert "failed" not in job.stdout
 
 
-def test_check_makes_divergence_and_crossed_lines_errors():
+def test_check_fails_on_divergence_and_reports_crossed_lines():
     source = """
     train("drifting", drift_in_step=23)
-    try:
-        if hvd.rank():
-            hvd.allreduce(torch.ones(1))
-        else:
-            hvd.allreduce(torch.ones(1))
-    except hvd.HorovodInternalError as error:
-        print(error)
+
+    # A graph's file name depends on how many graphs this process has made.
+    for _ in range(1 + hvd.rank()):
+        graph = torch.fx.symbolic_trace(lambda function, x: function.__call__(x))
+    graph(hvd.allreduce, torch.ones(1))
+
+    if hvd.rank():
+        hvd.allreduce(torch.ones(1))
+    else:
+        hvd.allreduce(torch.ones(1))
     """
     job = jobs.succeeded(jobs.script(2, TRAINING + source, flags=["--check"]))
     assert len(re.findall(r"step 23 failed:.*drifting\.weight", job.stdout)) == 2
     assert job.stdout.count("failed") == 2
-    assert len(set(re.findall(r"script\.py:\d+", job.stdout + job.stderr))) == 2
+    assert job.stderr.count("different source lines") == 1
+    assert len(set(re.findall(r"script\.py:\d+", job.stderr))) == 2
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.slow)])
