@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet
 CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
-OLD_TESTS = $(addprefix tests/,torch tensorflow keras horovod_interface)
+OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras horovod_interface)
 
 .PHONY: demo test test-install test-old test-all lint sanitize wheel bench docs
 .PRECIOUS: .venv/.group-% .envs/%/.ready
@@ -21,7 +21,7 @@ demo: .venv/.group-demo .venv/.roundel
 test: .venv/.group-test .venv/.roundel
 	.venv/bin/pytest -m '$(SELECT)'
 
-test-install: wheel .venv/.group-test .venv/.roundel
+test-install: wheel .venv/.group-test
 	.venv/bin/pytest -m slow tests/packaging
 
 test-old: wheel .envs/old/.ready
