@@ -41,8 +41,8 @@ test_on_keras_2_15 = pytest.mark.oldest(
 @pytest.mark.parametrize(
     "backend",
     [
-        "tensorflow",
-        pytest.param("jax", marks=[pytest.mark.newest, pytest.mark.slow]),
+        pytest.param("jax", marks=pytest.mark.newest),
+        pytest.param("tensorflow", marks=pytest.mark.slow),
         pytest.param("torch", marks=[pytest.mark.newest, pytest.mark.slow]),
     ],
 )
