@@ -230,10 +230,16 @@ def descent(rate=0.1, **options):
 def check_the_v1_optimizer_and_hook_match_one_process():
     matches(train_in_session(descent()), ALONE)
     matches(train_in_session(descent(groups=2), use_resource=False), ALONE)
-    problem, optimizer = Problem(), descent()()
-    for batch in Problem.batches():
-        optimizer.minimize(partial(problem.loss, *batch), var_list=problem.variables)
-    matches(problem.variables, ALONE)
+    for wrap in (lambda step: step, tf.function):
+        problem, optimizer = Problem(), descent()()
+
+        @wrap
+        def step(*batch, problem=problem, optimizer=optimizer):
+            optimizer.minimize(partial(problem.loss, *batch), var_list=problem.variables)
+
+        for batch in Problem.batches():
+            step(*batch)
+        matches(problem.variables, ALONE)
 
 
 def check_v1_accumulation():

@@ -78,7 +78,7 @@ def watch_before_update(
             counted.add(watch.name)
             watch_weights(watch, labels, weights)
         return
-    smallest = sorted(probes[::-1], key=_size)[:PROBES]
+    smallest = sorted(probes, key=_size)[:PROBES]
     samples = [
         value_of(probe) if _size(probe) <= LARGEST_WHOLE_PROBE else tf.reduce_sum(value_of(probe))
         for probe in smallest
