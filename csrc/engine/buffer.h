@@ -19,6 +19,9 @@ struct Layout {
   DType dtype = DType::kUInt8;
   Shape shape;
 
+  bool operator==(const Layout& other) const {
+    return dtype == other.dtype && shape == other.shape;
+  }
   size_t bytes() const { return element_count(shape) * size_of(dtype); }
   // A scalar counts as one row.
   int64_t rows() const { return shape.empty() ? 1 : shape[0]; }

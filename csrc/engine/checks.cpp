@@ -120,13 +120,13 @@ class Comparison {
 
   // `same` is cheap. `text` runs only for the message.
   template <class Same, class Text>
-  void require(const char* what, const char* advice, Same same, Text text, size_t tensor = 0) {
+  void require(const char* what, const char* advice, Same same, Text text,
+               const std::string& where = "") {
     if (!status.ok()) return;
     if (std::all_of(parts_.begin() + 1, parts_.end(),
                     [&](const Announcement& part) { return same(parts_[0], part); })) {
       return;
     }
-    std::string where = tensor ? " in tensor " + to_string(tensor) + " of the group" : "";
     status = error(
         parts_[0],
         "Mismatched " + (what + where) + ". " + who_said_what(parts_, "sent", text) + ". " + advice,
@@ -151,7 +151,8 @@ bool same_rows(const Layout& a, const Layout& b) {
   return std::equal(a.shape.begin() + 1, a.shape.end(), b.shape.begin() + 1, b.shape.end());
 }
 
-void compare_tensors(Comparison& comparison, const Match& match) {
+void compare_tensors(Comparison& comparison, const Match& match,
+                     const std::vector<std::string>& labels) {
   const Announcement& first = match.parts[0];
   bool fixed = std::any_of(match.parts.begin(), match.parts.end(),
                            [](const Announcement& part) { return part.equal_shapes; });
@@ -164,18 +165,23 @@ void compare_tensors(Comparison& comparison, const Match& match) {
       [](const auto& a, const auto& b) { return a.tensors.size() == b.tensors.size(); },
       [](const auto& part) { return to_string(part.tensors.size()) + " tensors"; });
   for (size_t i = 0; i < first.tensors.size() && comparison.status.ok(); ++i) {
-    size_t number = first.tensors.size() > 1 ? i + 1 : 0;
+    auto is_same = [&](const Announcement& part) { return part.tensors[i] == first.tensors[i]; };
+    if (std::all_of(match.parts.begin(), match.parts.end(), is_same)) continue;
+    const std::string where = i < labels.size() ? " in \"" + labels[i] + "\""
+                              : first.tensors.size() > 1
+                                  ? " in tensor " + to_string(i + 1) + " of the group"
+                                  : "";
     comparison.require(
         "dtypes", "Every rank must use the same dtype.",
         [=](const auto& a, const auto& b) { return a.tensors[i].dtype == b.tensors[i].dtype; },
-        [=](const auto& part) { return std::string(name_of(part.tensors[i].dtype)); }, number);
+        [=](const auto& part) { return std::string(name_of(part.tensors[i].dtype)); }, where);
     comparison.require(
         "shapes", advice,
         [=](const auto& a, const auto& b) {
           return ragged && !fixed ? same_rows(a.tensors[i], b.tensors[i])
                                   : a.tensors[i].shape == b.tensors[i].shape;
         },
-        [=](const auto& part) { return to_text(part.tensors[i].shape); }, number);
+        [=](const auto& part) { return to_text(part.tensors[i].shape); }, where);
   }
 }
 
@@ -223,7 +229,7 @@ Status check_request(Request& request, int rank, int world_size, const Members& 
   return {};
 }
 
-Status check_agreement(const Match& match) {
+Status check_agreement(const Match& match, const std::vector<std::string>& labels) {
   constexpr const char* kSameArguments = "Every rank must pass the same arguments.";
   auto name = [](auto value) { return name_of(value); };
   Comparison comparison(match);
@@ -244,7 +250,7 @@ Status check_agreement(const Match& match) {
     comparison.require_field("devices", "Every rank must use the same kind of device.",
                              &Signature::on_device,
                              [](bool on_device) { return on_device ? "GPU data" : "CPU data"; });
-    compare_tensors(comparison, match);
+    compare_tensors(comparison, match, labels);
   }
   return comparison.status.ok() ? check_joined(match) : comparison.status;
 }

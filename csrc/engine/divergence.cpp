@@ -75,31 +75,52 @@ std::string describe_divergence(const Match& match, const std::vector<std::strin
 }
 
 bool Watches::count_step(const std::string& watch, int process_set) {
-  Watch& counts = watches_[{process_set, watch}];
+  Watch& counts = find(watch, process_set);
   const int64_t step = ++counts.steps - counts.steps_at_restart;
   int64_t due = kFirstStep;
   while (due < step) due *= kStepGrowth;
   return every_step_ ? step >= kFirstStep : step == due;
 }
 
+// A rank that joins early may never use a wrapper that the others do, and its own names then lag.
+// So the shared names count only the wrappers that have stepped since the last join.
+void Watches::share_names(int process_set) {
+  std::vector<Watch*> stepped;
+  for (auto& [key, watch] : watches_) {
+    if (std::get<0>(key) == process_set && watch.steps > 0) stepped.push_back(&watch);
+  }
+  auto count = std::count_if(stepped.begin(), stepped.end(),
+                             [](const Watch* watch) { return !watch->shared_name.empty(); });
+  for (Watch* watch : stepped) {
+    if (watch->shared_name.empty()) watch->shared_name = "optimizer " + std::to_string(count++);
+  }
+}
+
 std::string Watches::comparison_name(const std::string& watch, int process_set) {
-  return watch + std::string(kStepMark) + std::to_string(watches_[{process_set, watch}].steps);
+  const Watch& counts = find(watch, process_set);
+  if (counts.shared_name.empty()) share_names(process_set);
+  return counts.shared_name + std::string(kStepMark) + std::to_string(counts.steps);
 }
 
 bool Watches::is_first_difference(const Signature& comparison) {
-  const std::string watch = comparison.name.substr(0, comparison.name.rfind(kStepMark));
-  return !std::exchange(watches_[{comparison.process_set, watch}].has_differed, true);
+  const std::string name = comparison.name.substr(0, comparison.name.rfind(kStepMark));
+  for (auto& [key, watch] : watches_) {
+    if (std::get<0>(key) == comparison.process_set && watch.shared_name == name) {
+      return !std::exchange(watch.has_differed, true);
+    }
+  }
+  return true;
 }
 
 void Watches::restart_after_broadcast(int process_set) {
   for (auto& [key, watch] : watches_) {
     // A broadcast to everyone also reaches the weights of every smaller set.
-    if (process_set == 0 || key.first == process_set) watch.steps_at_restart = watch.steps;
+    if (process_set == 0 || std::get<0>(key) == process_set) watch.steps_at_restart = watch.steps;
   }
 }
 
 void Watches::restart_after_join() {
-  for (auto& [key, watch] : watches_) watch.steps = watch.steps_at_restart = 0;
+  for (auto& [key, watch] : watches_) watch = {0, 0, "", watch.has_differed};
 }
 
 }  // namespace roundel

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 
 #include "engine/announcement.h"
 
@@ -32,11 +33,19 @@ class Watches {
   struct Watch {
     int64_t steps = 0;  // Since the last join, when the ranks last had the same count.
     int64_t steps_at_restart = 0;
+    std::string shared_name;  // Empty until the first comparison since the last join.
     bool has_differed = false;
   };
+  // Names count up as a rank first uses its wrappers, so a shorter one is older.
+  using Key = std::tuple<int, size_t, std::string>;
+
+  Watch& find(const std::string& watch, int process_set) {
+    return watches_[{process_set, watch.size(), watch}];
+  }
+  void share_names(int process_set);
 
   const bool every_step_;
-  std::map<std::pair<int, std::string>, Watch> watches_;
+  std::map<Key, Watch> watches_;
 };
 
 }  // namespace roundel

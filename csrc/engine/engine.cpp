@@ -200,6 +200,9 @@ void Engine::finish_job() {
   const Job& job = jobs_.front();
   const Request& request = job.operation->request;
   Status status = job.match.status;
+  if (!status.ok() && !request.labels.empty()) {
+    if (Status named = check_agreement(job.match, request.labels); !named.ok()) status = named;
+  }
   job.operation->value = job.match.value;
   if (request.kind == Kind::kJoin) watches_.restart_after_join();
   if (request.kind == Kind::kCompareWeights && status.ok()) {

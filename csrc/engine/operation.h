@@ -77,7 +77,7 @@ struct Request : Signature {
   std::optional<std::vector<int64_t>> numbers;
   // A broadcast of a model's weights, after which the comparisons of weights start over.
   bool sends_weights = false;
-  // Comparing weights: the name of each input.
+  // The name of each input, for messages about a group or a comparison of weights. May be empty.
   std::vector<std::string> labels;
 };
 

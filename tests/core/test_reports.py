@@ -115,3 +115,13 @@ def test_check_reports_unnamed_operations_paired_from_different_lines():
     report = jobs.succeeded(jobs.script(2, source, flags=["--check"])).stderr
     assert report.count("\n") == 1
     assert re.search(r"Rank 0 called it at .*script.py:5; rank 1 called it at .*py:7\.", report)
+
+
+def test_a_rank_may_join_without_ever_using_a_wrapper():
+    source = """
+        for _ in range(3 * hvd.rank()): step(0)
+        hvd.join()
+        watch = WeightWatch(hvd.global_process_set)
+        for _ in range(2): step(hvd.rank())
+    """
+    assert "have diverged" in jobs.script(2, WATCH + source, flags=["--check"]).stderr
