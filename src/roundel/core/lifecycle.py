@@ -102,7 +102,7 @@ def _static_sets(process_sets: Any) -> list[ProcessSet]:
     # Sets can always be added later, so "dynamic" asks for nothing.
     if process_sets is None or str(process_sets).lower() == "dynamic":
         return []
-    sets = list(process_sets) if isinstance(process_sets, Iterable) else [None]
+    sets: list[Any] = list(process_sets) if isinstance(process_sets, Iterable) else [None]
     if not all(isinstance(each, ProcessSet) for each in sets):
         raise ValueError(
             f'process_sets must be a list of ProcessSet or "dynamic", not {process_sets!r}.'
