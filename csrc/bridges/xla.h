@@ -32,7 +32,7 @@
 //   equal_shapes    1       With 0, row counts may differ; the results' shapes must still be right.
 //   splits          none    array<i64>, for alltoall
 //   origin          string  "file:line", under `--check`
-//   labels          string  For compare_weights: each weight's name, followed by a zero byte.
+//   labels          string  Each operand's name, followed by a zero byte. compare_weights needs it.
 //
 // A failure keeps its message. Its code is INVALID_ARGUMENT, FAILED_PRECONDITION, ABORTED,
 // UNIMPLEMENTED or UNKNOWN, in the order of `Failure`.

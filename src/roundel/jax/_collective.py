@@ -1,7 +1,7 @@
 """The primitive behind every collective operation: its shapes, and how it runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Collective:
     root_rank: int = 0
     sends_weights: bool = False
     origin: str = ""
+    labels: tuple[str, ...] = ()  # What a mismatch calls each array.
     # An allgather of unequal parts: each result's row count, where it is known beforehand.
     gathered_rows: tuple[int, ...] | None = None
     # An alltoall of unequal parts.
@@ -37,9 +38,13 @@ class Collective:
     on_tangents: bool = False
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        if self.kind is not Kind.ALLTOALL:
+            return list(primitive.bind(*arrays, collective=self))
         # The engine's alltoall takes one tensor at a time.
-        groups = [[array] for array in arrays] if self.kind is Kind.ALLTOALL else [arrays]
-        return [result for group in groups for result in primitive.bind(*group, collective=self)]
+        return [
+            primitive.bind(array, collective=replace(self, labels=self.labels[n : n + 1]))[0]
+            for n, array in enumerate(arrays)
+        ]
 
 
 def member_index(process_set: ProcessSet) -> int:
@@ -89,6 +94,7 @@ def _exchange(collective: Collective, *arrays: Any) -> list[NDArray[Any]]:
         root_rank=collective.root_rank,
         numbers=collective.splits,
         sends_weights=collective.sends_weights,
+        labels=collective.labels,
         called_from=collective.origin,
         wait=True,
     )
@@ -117,6 +123,7 @@ def _attributes(*, collective: Collective) -> dict[str, Any]:
         "sends_weights": collective.sends_weights,
         "equal_shapes": collective.gathered_rows is None and collective.splits is None,
         "origin": collective.origin,
+        "labels": _lowering.labels_attribute(collective.labels),
     }
     if collective.splits is not None:
         attributes["splits"] = np.array(collective.splits, np.int64)

@@ -15,6 +15,22 @@ from roundel.jax import _host, _lowering
 from roundel.jax._ops import allreduce, is_key, is_sparse
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class _Gradients:
+    """A pytree whose keys are labels. Unlike a dict's, they may repeat, and keep their order."""
+
+    def __init__(self, labels: Sequence[str], arrays: Sequence[Any]) -> None:
+        self.labels, self.arrays = labels, arrays
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Sequence[str]]:
+        keys = map(jax.tree_util.DictKey, self.labels)
+        return list(zip(keys, self.arrays, strict=True)), self.labels
+
+    @classmethod
+    def tree_unflatten(cls, labels: Sequence[str], arrays: Sequence[Any]) -> "_Gradients":
+        return cls(labels, arrays)
+
+
 def reduce_gradients(
     gradients: Sequence[Any],
     *,
@@ -26,6 +42,7 @@ def reduce_gradients(
     process_set: ProcessSet,
     groups: list[list[int]] | None,
     sparse_as_dense: bool,
+    labels: Sequence[str] = (),
 ) -> list[Any]:
     """Reduces each group of indices as one operation, or else all at once. None passes through."""
     reduced = [
@@ -33,8 +50,11 @@ def reduce_gradients(
         for gradient in gradients
     ]
     for number, group in enumerate([range(len(reduced))] if groups is None else groups):
-        reduced_group = allreduce(
-            {index: reduced[index] for index in group},
+        results = allreduce(
+            _Gradients(
+                [labels[index] if labels else str(index) for index in group],
+                [reduced[index] for index in group],
+            ),
             name=name if groups is None else f"{name}.{number}",
             compression=compression,
             op=op,
@@ -42,7 +62,7 @@ def reduce_gradients(
             postscale_factor=postscale_factor,
             process_set=process_set,
         )
-        for index, gradient in reduced_group.items():
+        for index, gradient in zip(group, results.arrays, strict=True):
             reduced[index] = gradient
     return reduced
 
@@ -53,7 +73,7 @@ def watch_weights(watch: WeightWatch, labels: Sequence[str], weights: Sequence[A
     _watch.bind(
         *(jax.random.key_data(array) if is_key(array) else array for array in arrays),
         watch=watch,
-        labels=tuple(label.replace("\0", " ") for label in labels),
+        labels=tuple(labels),
     )
 
 
@@ -72,7 +92,7 @@ def _attributes(*, watch: WeightWatch, labels: Sequence[str]) -> dict[str, Any]:
         "kind": "compare_weights",
         "name": watch.name,
         "process_set": id_of(watch.process_set),
-        "labels": "".join(f"{label}\0" for label in labels),
+        "labels": _lowering.labels_attribute(labels),
     }
 
 

@@ -42,6 +42,10 @@ def register_lowerings(
     mlir.register_lowering(primitive, mlir.lower_fun(on_accelerator), cacheable=False)
 
 
+def labels_attribute(labels: Sequence[str]) -> str:
+    return "".join(label.replace("\0", " ") + "\0" for label in labels)
+
+
 def on_host(
     function: Callable[..., Sequence[Any]], arrays: Sequence[Any], result_types: Sequence[Any]
 ) -> list[jax.Array]:

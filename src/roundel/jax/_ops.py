@@ -206,7 +206,8 @@ def _apply(collective: Collective, tree: Tree, compression: Compressor = Compres
         compression.compress(jax.random.key_data(array) if is_key(array) else array)
         for array in arrays.values()
     ]
-    results = collective([sent for sent, _ in packed]) if packed else []
+    labels = tuple(_label(path) for n, (path, _) in enumerate(entries) if path and n in arrays)
+    results = replace(collective, labels=labels)([sent for sent, _ in packed]) if packed else []
     for (position, array), (_, ctx), result in zip(arrays.items(), packed, results, strict=True):
         leaves[position] = (
             jax.random.wrap_key_data(result, impl=jax.random.key_impl(array))
@@ -215,6 +216,10 @@ def _apply(collective: Collective, tree: Tree, compression: Compressor = Compres
         )
     rebuilt: Tree = jax.tree.unflatten(structure, leaves)
     return rebuilt
+
+
+def _label(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _as_array(kind: Kind, path: Any, leaf: Any) -> jax.Array:

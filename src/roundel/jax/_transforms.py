@@ -48,7 +48,7 @@ def _jvp(
         raise ValueError("To differentiate an alltoall of unequal row counts, pass splits.")
     # A tangent that is zero here need not be on other ranks, so all that can vary are sent.
     varying = [n for n, result in enumerate(results) if jnp.issubdtype(result.dtype, jnp.inexact)]
-    linear = replace(collective, on_tangents=True, sends_weights=False)
+    linear = replace(collective, on_tangents=True, sends_weights=False, labels=())
     if collective.kind is Kind.ALLGATHER:
         linear = replace(linear, gathered_rows=tuple(len(results[n]) for n in varying))
     sent = [ad.instantiate_zeros(tangents[n]) for n in varying]

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     postscale_factor: float = 1.0
     root_rank: int = 0
     grouped: bool = False
+    labels: Sequence[str] = ()  # What a mismatch calls each tensor.
     sends_weights: bool = False
 
 
@@ -184,7 +185,7 @@ def _submit(
     splits: Sequence[int] | None,
     wait: bool,
 ) -> Operation:
-    kind, name, process_set, op, prescale, postscale, root_rank, grouped, sends_weights = call
+    kind, name, process_set, op, prescale, postscale, root, grouped, labels, sends_weights = call
     on_device = False
     for tensor in tensors:
         on_device |= not tensor.is_cpu
@@ -197,10 +198,11 @@ def _submit(
         op=op,
         prescale_factor=prescale,
         postscale_factor=postscale,
-        root_rank=root_rank,
+        root_rank=root,
         numbers=splits,
         grouped=grouped,
         on_device=on_device,
         sends_weights=sends_weights,
+        labels=labels,
         wait=wait,
     )

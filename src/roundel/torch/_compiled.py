@@ -15,7 +15,10 @@ from roundel.torch._collectives import Call, Splits, begin
 from roundel.torch._tensors import check_dense
 
 # A Call, in the types that an operator can take.
-_CALL = "int kind, str name, int process_set, int op, float pre, float post, int root, bool grouped"
+_CALL = (
+    "int kind, str name, int process_set, str labels, "
+    "int op, float pre, float post, int root, bool grouped"
+)
 
 
 def run(call: Call, tensors: Sequence[Tensor], splits: Splits = None) -> list[Tensor]:
@@ -34,6 +37,7 @@ def run(call: Call, tensors: Sequence[Tensor], splits: Splits = None) -> list[Te
         call.kind.value,
         call.name or "",
         id_of(call.process_set),
+        "\n".join(call.labels),
         call.op,
         float(call.prescale_factor),
         float(call.postscale_factor),
@@ -70,8 +74,9 @@ def _process_set(process_set_id: int) -> ProcessSet:
     return process_set
 
 
-def _call(kind: int, name: str, process_set_id: int, *rest: Any) -> Call:
-    return Call(Kind(kind), name, _process_set(process_set_id), *rest)
+def _call(kind: int, name: str, process_set_id: int, labels: str, *rest: Any) -> Call:
+    call = Call(Kind(kind), name, _process_set(process_set_id), *rest)
+    return call._replace(labels=labels.splitlines())
 
 
 def _collective(

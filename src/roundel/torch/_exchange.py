@@ -237,7 +237,9 @@ class GradientExchange:
 
     def _start_dense(self, bucket: _Bucket, slots: Sequence[_Slot]) -> None:
         compressed = [self._compression.compress(_dense_gradient(s.parameter)) for s in slots]
-        call = self._call._replace(name=slots[0].name, grouped=len(slots) > 1)
+        grouped = len(slots) > 1
+        labels = [slot.name for slot in slots] if grouped else []
+        call = self._call._replace(name=slots[0].name, grouped=grouped, labels=labels)
         started = begin_in_place(call, [tensor for tensor, _ in compressed])
         self._transfers[bucket] = _Transfer(slots, started, [ctx for _, ctx in compressed])
 

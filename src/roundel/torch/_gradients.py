@@ -26,6 +26,7 @@ def reduce_gradients(
     process_set: ProcessSet,
     groups: list[list[int]] | None,
     sparse_as_dense: bool,
+    labels: Sequence[str] = (),
 ) -> list[Tensor | None]:
     """Reduces each group of indices as one operation. None passes through."""
     reduced = list(gradients)
@@ -44,7 +45,10 @@ def reduce_gradients(
         if not indices:
             continue
         scaling = op, prescale_factor, postscale_factor
-        call = Call(Kind.ALLREDUCE, f"{name}.{number}", process_set, *scaling, grouped=True)
+        named = [labels[index] for index in indices] if labels else []
+        call = Call(
+            Kind.ALLREDUCE, f"{name}.{number}", process_set, *scaling, grouped=True, labels=named
+        )
         results = run_compressed(call, [dense[index] for index in indices], compression)
         for index, result in zip(indices, results, strict=True):
             reduced[index] = result
