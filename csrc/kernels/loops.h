@@ -42,7 +42,10 @@ struct Multiply {
   }
   template <class T>
   static Complex<T> apply(Complex<T> a, Complex<T> b) {
-    return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+    // GCC would fuse this pattern even under -ffp-contract=off.
+    volatile T rr = a.real * b.real, ii = a.imag * b.imag, ri = a.real * b.imag,
+               ir = a.imag * b.real;
+    return {rr - ii, ri + ir};
   }
 };
 

@@ -25,7 +25,7 @@ class Case:
         count = self.rng.integers(0, 5) if self.grouped else 1
         self.dtypes = [model.DTYPES[index] for index in self.rng.integers(17, size=count)]
         self.shapes = [model.random_shape(self.rng) for _ in self.dtypes]
-        self.in_place, self.exact, self.arguments, self.splits = False, True, {}, None
+        self.in_place, self.arguments, self.splits = False, {}, None
         kinds = ["allreduce", "allreduce", "allgather", "broadcast", "alltoall", "reducescatter"]
         self.kind = str(self.rng.choice(kinds))
         inputs, self.expected = getattr(self, self.kind)()
@@ -46,9 +46,6 @@ class Case:
 
     def reduce(self, ops):
         self.arguments = model.random_reduction(self.rng, self.dtypes, ops)
-        # NumPy may multiply complex numbers with fused instructions.
-        complex_kinds = any(dtype.kind == "c" for dtype in self.dtypes)
-        self.exact = not (complex_kinds and self.arguments["op"] == hvd.Product)
         inputs = self.draw()
         return inputs, [model.reduced(each, *self.arguments.values()) for each in inputs]
 
@@ -105,8 +102,7 @@ class Case:
         for got, expected, given, (view, whole) in zip(
             results, self.expected, self.inputs, self.views, strict=True
         ):
-            exact = self.exact or expected.dtype.kind != "c"
-            model.assert_same(got, expected, to_the_bit=exact, note=note)
+            model.assert_same(got, expected, note=note)
             assert (got is view) == self.in_place, note
             if not self.in_place:
                 model.assert_same(view, given, note=note)

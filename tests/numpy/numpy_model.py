@@ -9,12 +9,26 @@ import roundel.numpy as hvd
 
 NARROW = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 DTYPES = NARROW + [np.dtype(code) for code in "?bBhHiIqQfdgFDG"]
+
+
+def multiply(a, b):
+    """NumPy's own product of complex numbers may use fused instructions."""
+    if a.dtype.kind != "c":
+        return a * b
+    product = np.empty_like(a)
+    product.real, product.imag = (
+        a.real * b.real - a.imag * b.imag,
+        a.real * b.imag + a.imag * b.real,
+    )
+    return product
+
+
 UFUNCS = {
     hvd.Average: np.add,
     hvd.Sum: np.add,
     hvd.Min: np.minimum,
     hvd.Max: np.maximum,
-    hvd.Product: np.multiply,
+    hvd.Product: multiply,
 }
 
 
@@ -95,9 +109,6 @@ def adasum(arrays):
     return sum(x * (1 - np.vdot(a, b) / (2 * np.vdot(x, x))) for x in (a, b) if x.any())
 
 
-def assert_same(got, expected, *, to_the_bit=True, note=""):
+def assert_same(got, expected, note=""):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), note
-    if to_the_bit:
-        assert np.array_equal(got, expected), f"{note}\n{got}\n{expected}"
-    else:
-        np.testing.assert_allclose(got, expected, rtol=1e-5, err_msg=note)
+    assert np.array_equal(got, expected), f"{note}\n{got}\n{expected}"
