@@ -250,6 +250,7 @@ Node* create_collective(Construction* construction, Kind kind) {
   request.postscale = attributes.bits_as_double("postscale_bits");
   request.root = attributes.integer("root_rank");
   request.sends_weights = attributes.flag("sends_weights");
+  request.labels = attributes.texts("labels");
   node->per_iteration = attributes.flag("per_iteration");
   return node;
 }

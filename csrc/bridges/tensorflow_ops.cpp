@@ -17,10 +17,11 @@ const std::string kTypes =
     "{bool, int8, uint8, int16, uint16, int32, uint32, int64, uint64, half, bfloat16, float, "
     "double, complex64, complex128}";
 
-const Specs kCollectiveAttributes = {
-    "process_set_id: int",     "reduce_op: int",      "prescale_bits: int",
-    "postscale_bits: int",     "root_rank: int",      "sends_weights: bool",
-    "ignore_name_scope: bool", "per_iteration: bool", "given_name: string"};
+const Specs kCollectiveAttributes = {"process_set_id: int",     "reduce_op: int",
+                                     "prescale_bits: int",      "postscale_bits: int",
+                                     "root_rank: int",          "sends_weights: bool",
+                                     "ignore_name_scope: bool", "per_iteration: bool",
+                                     "given_name: string",      "labels: list(string) = []"};
 
 const Specs kWatchAttributes = {"watch: string", "process_set_id: int",
                                 "labels: list(string) = []"};

@@ -1,5 +1,6 @@
 """A collective operation apart from its tensors, as the eager, graph and XLA routes all take it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from roundel.core.operations import Kind
@@ -19,3 +20,4 @@ class Call(NamedTuple):
     root_rank: int = 0
     grouped: bool = False
     sends_weights: bool = False
+    labels: Sequence[str] = ()  # What an error calls each tensor.

@@ -69,7 +69,7 @@ def _gradient(
     gradients: list[Any] = [None] * len(inputs)
     if indices:
         found = _GRADIENTS[call.kind](
-            call._replace(name=call.name and f"{call.name}_grad", sends_weights=False),
+            call._replace(name=call.name and f"{call.name}_grad", sends_weights=False, labels=()),
             [inputs[n] for n in indices],
             outputs,
             [tf.zeros_like(outputs[n]) if incoming[n] is None else incoming[n] for n in indices],

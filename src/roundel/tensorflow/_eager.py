@@ -78,6 +78,7 @@ def run(call: Call, tensors: Sequence[Any]) -> list[Any]:
         # The last tensor, since TensorFlow keeps the indices that may come first on the host.
         on_device="CPU" not in tensors[-1].device,
         sends_weights=call.sends_weights,
+        labels=call.labels,
         wait=True,
     )
     arrays = allocated_arrays(operation, [array.dtype for array, _ in buffers])

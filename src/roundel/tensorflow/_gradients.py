@@ -29,11 +29,15 @@ def reduce_gradients(
     process_set: ProcessSet,
     groups: list[list[int]] | None,
     sparse_as_dense: bool,
+    labels: Sequence[str] = (),
     device_dense: str = "",
     device_sparse: str = "",
     ignore_name_scope: bool = False,
 ) -> list[Any]:
-    """Runs one operation per group of indices, or one for all. None passes through."""
+    """Runs one operation per group of indices, or one for all. None passes through.
+
+    `labels`, one per gradient, are what an error calls them.
+    """
     results = list(gradients)
     if not has_peers(process_set):
         return results
@@ -47,7 +51,10 @@ def reduce_gradients(
     for number, group in enumerate([list(range(len(results)))] if groups is None else groups):
         present = [index for index in group if results[index] is not None]
         reduced = reduce_mixed(
-            call if groups is None else call._replace(name=f"{name}_{number}"),
+            call._replace(
+                name=name if groups is None else f"{name}_{number}",
+                labels=[labels[index] for index in present] if labels else (),
+            ),
             [results[index] for index in present],
             compression,
             device_dense,

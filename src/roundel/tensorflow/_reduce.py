@@ -1,5 +1,6 @@
 """Reducing lists of dense tensors and IndexedSlices, with compression and device placement."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -30,9 +31,10 @@ def reduce_dense(
 def reduce_sparse(call: Call, slices: Sequence[Any], device: str = "") -> list[Any]:
     """Gathers the rows of all ranks, unmerged."""
     check_sparse(call.op, call.prescale_factor, call.postscale_factor)
+    labels = [label for label in call.labels for _ in range(2)]
     with _placed_on(device):
         gathered = _collective.run(
-            call._replace(kind=Kind.SPARSE_GATHER, op=Sum),
+            call._replace(kind=Kind.SPARSE_GATHER, op=Sum, labels=labels),
             [part for each in slices for part in (each.indices, each.values)],
         )
         return [
@@ -55,14 +57,21 @@ def reduce_mixed(
     device_sparse: str = "",
 ) -> list[Any]:
     """One operation for the dense tensors and one for the IndexedSlices."""
-    slices = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
-    if not slices:
+    is_sparse = [isinstance(tensor, tf.IndexedSlices) for tensor in tensors]
+    if not any(is_sparse):
         return reduce_dense(call, tensors, compression, device_dense)
-    sparse_call = call._replace(name=call.name and f"{call.name}_sparse")
-    sparse = iter(reduce_sparse(sparse_call, slices, device_sparse))
-    others = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
-    dense = iter(reduce_dense(call, others, compression, device_dense))
-    return [next(sparse if isinstance(tensor, tf.IndexedSlices) else dense) for tensor in tensors]
+    is_dense = [not each for each in is_sparse]
+    sparse_call = call._replace(
+        name=call.name and f"{call.name}_sparse", labels=_chosen(call.labels, is_sparse)
+    )
+    dense_call = call._replace(labels=_chosen(call.labels, is_dense))
+    sparse = iter(reduce_sparse(sparse_call, _chosen(tensors, is_sparse), device_sparse))
+    dense = iter(reduce_dense(dense_call, _chosen(tensors, is_dense), compression, device_dense))
+    return [next(sparse if each else dense) for each in is_sparse]
+
+
+def _chosen(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return list(itertools.compress(items, mask))
 
 
 def _placed_on(device: str) -> AbstractContextManager[Any]:

@@ -35,7 +35,8 @@ def overwrite_from_root(
     variables: Iterable[Any], root_rank: int, name: str | None, process_set: ProcessSet
 ) -> tuple[list[Any], list[Any]]:
     """Returns the root's values, and in a graph the operations that assign them."""
-    variables = [tf_variable(variable) for variable in variables]
+    given = list(variables)
+    variables = [tf_variable(variable) for variable in given]
     for variable in variables:
         if not isinstance(variable, tf.Variable):
             raise ValueError(
@@ -49,6 +50,7 @@ def overwrite_from_root(
         root_rank=operator.index(root_rank),
         grouped=True,
         sends_weights=True,
+        labels=[label_of(variable) for variable in given],
     )
     values = _collective.run(call, [value_of(variable) for variable in variables])
     return values, [

@@ -42,7 +42,7 @@ def watch_weights(
             [],
             name=watch.name,
             process_set=process_set_id,
-            labels="".join(f"{label}\0" for label in labels),
+            labels=_xla.joined(labels),
         )
         return None
 

@@ -63,8 +63,13 @@ def run(call: Call, tensors: Sequence[Any], like: Sequence[Any] = ()) -> list[An
         prescale=float(call.prescale_factor),
         postscale=float(call.postscale_factor),
         sends_weights=call.sends_weights,
+        labels=joined(call.labels),
     )
     return [*results, splits] if call.kind is Kind.ALLTOALL else results
+
+
+def joined(labels: Sequence[str]) -> str:
+    return "".join(f"{label}\0" for label in labels)
 
 
 def scalar(kind: str, **attributes: int) -> Any:

@@ -132,8 +132,8 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Overwrites the variables with the root's, and returns their new values."""
-    variables = [_compat.tf_variable(variable) for variable in variables]
-    if len({_compat.is_resource_variable(variable) for variable in variables}) > 1:
+    variables = list(variables)
+    if len({_compat.is_resource_variable(_compat.tf_variable(each)) for each in variables}) > 1:
         raise ValueError(
             "broadcast_ takes resource variables or reference variables, not both at once. "
             "broadcast_variables takes any."
