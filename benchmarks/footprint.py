@@ -64,13 +64,21 @@ def restart_ms() -> float:
 
 
 def watch_percent() -> float:
-    """Of 1,000 steps that only exchange 100 MB of gradients. A real step takes far longer."""
-    weights = [np.ones(156_250, np.float32) for _ in range(160)]
-    labels = [str(index) for index in range(len(weights))]
+    """Of the first 1,000 steps of a small model: 8 dense layers of width 768, and 64 examples."""
+    weights = [np.eye(768, dtype=np.float32) for _ in range(8)]
+    labels = [f"layer {index}" for index in range(len(weights))]
     watch, watching = WeightWatch(hvd.global_process_set), 0.0
     start = time.perf_counter()
     for _ in range(1000):
-        hvd.grouped_allreduce_(weights)
+        inputs = [np.full((64, 768), hvd.rank() + 1, np.float32)]
+        for weight in weights:
+            inputs.append(inputs[-1] @ weight)
+        error, gradients = inputs.pop(), []
+        for weight in reversed(weights):
+            gradients.insert(0, inputs.pop().T @ error)
+            error = error @ weight.T
+        for weight, gradient in zip(weights, hvd.grouped_allreduce_(gradients), strict=True):
+            weight -= 1e-9 * gradient
         stepped = time.perf_counter()
         if watch.count_step():
             watch.compare(labels, [describe_array(each) for each in weights])
@@ -87,7 +95,7 @@ def main() -> int:
         ("Growth over a million new names", growth_under_new_names_mib(), 1, "MiB"),
         ("An idle rank's share of a core", idle_percent(), 0.5, "%"),
         ("Shutdown and init", restart_ms(), 50, "ms"),
-        ("Comparing weights, of the exchange alone", watch_percent(), 1, "%"),
+        ("Comparing weights, of a training run", watch_percent(), 0.1, "%"),
     ]
     worst = hvd.allreduce([value for _, value, _, _ in figures], op=hvd.Max)
     if hvd.rank() != 0:
