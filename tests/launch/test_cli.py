@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -109,13 +110,40 @@ def test_the_commands_words_arrive_as_they_are(launcher, separator):
         ("-np 2 no-such-program", "'no-such-program': command not found"),
         ("-np 2 train.py", "Put `python` before it"),
         ("-np 2 /dev/null", "permission denied"),
+        ("-np 2 /dev", "it is a folder"),
+        ("-np 2 ''", "Give a command"),
+        ("-np 2 'python train.py'", "leave out the quotes"),
+        ("-np 2 --timeline-filename /dev/null/trace.json true", "Can't write the timeline"),
+        ("-np 2 HOROVOD_TIMELINE=/dev true", "Is a directory"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(capfd, words, message):
-    assert status_of(main, "run", *words.split()) == 2
+    assert status_of(main, "run", *shlex.split(words)) == 2
     out, err = capfd.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+def test_a_script_without_an_interpreter_line(capfd, tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text("echo hi\n")
+    script.chmod(0o755)
+    assert status_of(main, "run", "-np", "1", str(script)) == 2
+    assert "#!/bin/sh" in capfd.readouterr().err
+
+
+def test_the_launcher_writes_only_the_files_that_were_asked_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("old.json").write_text("[]")
+    for flags in (
+        "--output-filename ''",
+        "--timeline-filename old.json",
+        "--timeline-filename logs/new.json --output-filename logs",
+    ):
+        assert status_of(main, "run", "-np", "1", *shlex.split(flags), "true") == 0
+    assert sorted(map(str, Path().glob("*"))) == ["logs", "old.json"]
+    assert list(Path("logs").iterdir()) == [Path("logs/rank.0")]
+    assert Path("old.json").read_text() == "[]"
 
 
 @pytest.mark.parametrize("words", [[], ["walk"], ["-np", "2"]])

@@ -75,7 +75,7 @@ def _parser(prog: str, version: str) -> Parser:
     add("--no-bind", action="store_true", help="let every rank run on every core")
     add("--check", action="store_true", help="check at every step that the replicas agree")
     add("--verbose", action="store_true", help="show each rank's cores and threads")
-    add("--output-filename", type=Path, metavar="DIR", help="also write output to DIR/rank.N/")
+    add("--output-filename", metavar="DIR", help="also write output to DIR/rank.N/")
     add(
         "-prefix-timestamp",
         "--prefix-output-with-timestamp",
@@ -104,7 +104,7 @@ def _job(options: argparse.Namespace) -> Job:
         del command[0]
     if options.num_proc is None:
         raise LaunchError("Give the number of processes before the command, as in `-np 2`.")
-    if not command:
+    if not command or not command[0]:
         raise LaunchError("Give a command to run, as in `-np 2 python train.py`.")
     if options.hosts is not None:
         check_hosts(options.hosts, options.num_proc)
@@ -117,7 +117,7 @@ def _job(options: argparse.Namespace) -> Job:
         environ,
         bind=not options.no_bind,
         timestamps=options.timestamps,
-        output_dir=options.output_filename,
+        output_dir=Path(options.output_filename) if options.output_filename else None,
         verbose=options.verbose,
     )
 

@@ -101,8 +101,15 @@ def _spell_all(variables: Mapping[str, str]) -> dict[str, str]:
 
 def _explain(program: str, code: int) -> str:
     reason = "command not found" if code == errno.ENOENT else os.strerror(code).lower()
-    if program.endswith(".py"):
+    path = Path(program)
+    if code == errno.ENOENT and " " in program and not os.path.lexists(path):
+        reason += ". No shell reads the command, so leave out the quotes or put `sh -c` before it"
+    elif program.endswith(".py"):
         reason += ". Put `python` before it"
-    elif code == errno.ENOENT and Path(program).is_file():
+    elif code == errno.ENOEXEC:
+        reason += ". A script needs a first line such as #!/bin/sh"
+    elif code == errno.EACCES and path.is_dir():
+        reason = "it is a folder"
+    elif code == errno.ENOENT and path.is_file():
         reason = "its interpreter is missing" if "/" in program else f"{reason}. Put ./ before it"
     return f"Can't run {program!r}: {reason}."

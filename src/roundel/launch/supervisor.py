@@ -1,11 +1,13 @@
 """Runs a job from start to end, and decides which rank is to blame if it fails."""
 
 import contextlib
+import os
 import queue
 import resource
 import signal
 import socket
 import time
+from pathlib import Path
 
 from roundel.cluster.placement import place, thread_variables
 from roundel.cluster.topology import cap_by_quota, read_cores
@@ -39,7 +41,8 @@ class Supervisor:
 
     def run(self) -> Failure | Interruption | None:
         """Returns None on success. However it ends, no process of the job is left."""
-        Settings.read(self._job.environ)  # One error from here beats a traceback from every rank.
+        # One error from here beats a traceback from every rank.
+        settings = Settings.read(self._job.environ)
         _allow_open_files(self._job.size)
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(Server(self._job.size))
@@ -47,7 +50,7 @@ class Supervisor:
             stack.callback(output.close)
             stack.callback(self._drain, output)
             starter = stack.enter_context(contextlib.closing(LocalStarter()))
-            self._start(starter, server, output)
+            self._start(starter, server, output, settings)
             self._watch(server)
             blamed = self._blame(server)
             if blamed is None and self._interruption is None:
@@ -58,7 +61,7 @@ class Supervisor:
         rank, left_earlier = blamed
         return Failure(rank, self._codes[rank], self._host, left_earlier, output.last_errors(rank))
 
-    def _start(self, starter: Starter, server: Server, output: Output) -> None:
+    def _start(self, starter: Starter, server: Server, output: Output, settings: Settings) -> None:
         job = self._job
         cores = read_cores()
         placement = place(job.size, cores, cap_by_quota(len(cores)), job.bind)
@@ -71,6 +74,8 @@ class Supervisor:
             if job.verbose:
                 where = "CPUs " + ",".join(map(str, cpus)) if cpus else "any CPU"
                 output.say(f"Rank {rank} runs on {self._host}, on {where}.")
+        if settings.timeline:  # Only now, because it may lie in the new folder of the output.
+            _check_timeline(Path(settings.timeline))
         if job.verbose and threads:
             output.say("Ranks get " + " ".join(map("=".join, threads.items())) + ".")
         environ = {**job.environ, **threads, "PYTHONUNBUFFERED": "1"}
@@ -135,6 +140,17 @@ class Supervisor:
             with contextlib.suppress(queue.Empty):
                 if isinstance(event := self._events.get_nowait(), Interruption):
                     self._interruption = event
+
+
+def _check_timeline(path: Path) -> None:
+    """Leaves no trace: an earlier timeline stays until rank 0 starts the new one."""
+    try:
+        is_new = not os.path.lexists(path)
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise LaunchError(f"Can't write the timeline {str(path)!r}: {error.strerror}.") from None
 
 
 def _allow_open_files(ranks: int) -> None:
