@@ -122,6 +122,29 @@ def check_a_saved_model_folder_goes_on_distributed():
     assert_trained_as(model, train_alone(make_model(), "sgd", x, y))
 
 
+def check_load_model_keeps_an_optimizer_that_custom_objects_made_distributed():
+    def summing(**config):
+        return hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(**config), op=hvd.Sum)
+
+    model = compiled(make_model(), summing(learning_rate=1.0))
+    with shared_folder() as folder:
+        model.save(folder / f"{RANK}.h5")
+        model = hvd.load_model(folder / f"{RANK}.h5", custom_objects={"SGD": summing})
+    model.optimizer.apply_gradients([(tf.fill([2], OWN), model.weights[-1])])
+    assert_close(model.get_weights()[-1:], [-TOTAL])
+
+
+def check_two_optimizers_in_one_run_of_a_session():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weight, gradients = tf.Variable(0.0), []
+        for factor in (1, 10):
+            optimizer = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(), op=hvd.Sum)
+            with tf.name_scope("part"):
+                gradients += optimizer.get_gradients(weight * OWN * factor, [weight])
+        session.run(weight.initializer)
+        assert_close(session.run(gradients), [TOTAL, 10 * TOTAL])
+
+
 def check_fit_in_a_v1_graph():
     x, y = dataset(4)
     plain = keras.optimizers.legacy.SGD(0.1, momentum=0.9)

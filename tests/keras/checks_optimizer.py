@@ -8,6 +8,7 @@ from keras_support import (
     SIZE,
     apply,
     assert_close,
+    join,
     keras,
     make_model,
     ranks_agree,
@@ -140,6 +141,17 @@ def check_process_sets():
     expected = sum(rank + 1 for rank in members) if RANK in members else OWN
     assert_close(steps_taken(sgd(process_set=subset, op=hvd.Sum), [variable([0])]), [expected])
     hvd.remove_process_set(subset)
+
+
+def check_a_rank_joins_without_ever_stepping_an_optimizer():
+    variables = [variable([0]), variable([0])]
+    optimizer = sgd(op=hvd.Sum)
+    optimizer.build(variables)
+    if RANK:
+        assert_close(steps_taken(optimizer, variables[:1]), [TOTAL - 1])
+    join()
+    for each in (sgd(op=hvd.Sum), optimizer):
+        assert_close(steps_taken(each, variables[1:]), [TOTAL])
 
 
 def check_existing_state_carries_over():

@@ -1,5 +1,6 @@
 """What only TensorFlow has, under Keras 3 and Keras 2."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -64,6 +65,37 @@ def check_one_optimizer_on_two_lists_in_one_step():
     for _ in range(3):
         step()
     assert_close(values(weights), [-3 * TOTAL] * 2)
+
+
+def check_twin_optimizers_in_one_step_never_mix_their_gradients():
+    """Their operations have one name, and on rank 0 the first one's input is the last to come."""
+
+    def update(optimizer, weight, value, delay):
+        gradient = tf.numpy_function(
+            lambda: time.sleep(delay) or np.float32([value]), [], tf.float32, stateful=False
+        )
+        optimizer.apply_gradients([(tf.ensure_shape(gradient, [1]), weight)])
+
+    for passes, prepare in ((2, lambda f: f), (1, partial(tf.function, autograph=False))):
+        weights, updates = [variable([0]), variable([0])], []
+        for weight, value, delay in zip(weights, (1, 10), (0 if RANK else 0.03, 0), strict=True):
+            optimizer = summing(backward_passes_per_step=passes)
+            optimizer.build([weight])
+            updates.append(prepare(partial(update, optimizer, weight, value, delay)))
+        step = tf.function(lambda updates=updates: [each() for each in updates], autograph=False)
+        for _ in range(2):
+            step()
+        assert_close(values(weights), [-2 * SIZE, -20 * SIZE])
+
+
+def check_a_tape_on_another_process_set_leaves_the_optimizer_its_work():
+    alone, weight = hvd.add_process_set([0]), variable([0])
+    with tf.GradientTape() as tape:
+        loss = weight * OWN
+    tape = horovod.tensorflow.DistributedGradientTape(tape, process_set=alone)
+    summing().apply_gradients(zip(tape.gradient(loss, [weight]), [weight], strict=True))
+    assert_close(values([weight]), [-TOTAL])
+    hvd.remove_process_set(alone)
 
 
 def check_sparse_gradients():

@@ -6,8 +6,10 @@ from keras_support import (
     BATCH,
     RANK,
     SIZE,
+    apply,
     assert_close,
     assert_trained_as,
+    clipping_adam,
     compiled,
     dataset,
     everyones_stderr,
@@ -28,10 +30,6 @@ import roundel.keras as hvd
 from roundel.core.operations import barrier
 
 Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
-
-
-def clipping_adam():
-    return keras.optimizers.Adam(0.05, global_clipnorm=0.1)
 
 
 def check_different_seeds_and_shards_train_as_one_process_that_clips_the_mean():
@@ -71,41 +69,6 @@ def check_accumulation_trains_as_larger_batches_and_the_file_is_plain():
         loaded = keras.models.load_model(folder / f"{RANK}.keras")
     assert to_numpy(loaded.optimizer.iterations) == 6
     assert_close(values(loaded.optimizer.variables)[1:], values(plain.variables)[1:])
-
-
-def check_a_saved_model_loads_plain_and_goes_on_distributed():
-    x, y = dataset(4)
-    half = len(x) // 2
-    model = compiled(make_model(), hvd.DistributedOptimizer(clipping_adam()))
-    fit_shard(model, x[:half], y[:half])
-    reference = train_alone(make_model(), clipping_adam(), x, y)
-    with shared_folder() as folder:
-        for path in (folder / f"{RANK}.h5", folder / f"{RANK}.keras"):
-            model.save(path)
-            plain, ours = keras.models.load_model(path), hvd.load_model(path)
-            assert type(plain.optimizer) is type(clipping_adam())
-            assert_close(plain.get_weights(), model.get_weights(), 0)
-            assert_close(values(ours.optimizer.variables), values(model.optimizer.variables), 0)
-            fit_shard(ours, x[half:], y[half:])
-            assert_trained_as(ours, reference)
-
-
-def check_only_the_root_has_loaded_a_checkpoint():
-    x, y = dataset(4)
-    half = len(x) // 2
-    saved = train_alone(make_model(), keras.optimizers.Adam(0.05), x[:half], y[:half])
-    compiled(saved, saved.optimizer)  # Not eagerly, which the file would remember.
-    with shared_folder() as folder:
-        if RANK == 0:
-            saved.save(folder / "model.keras")
-            model = hvd.load_model(folder / "model.keras")
-        else:
-            model = make_model(seed=RANK, with_input=False)
-            compiled(model, hvd.DistributedOptimizer(keras.optimizers.Adam(0.7)))
-    fit_shard(model, x[half:], y[half:], callbacks=[Broadcast(0)])
-    assert_trained_as(model, train_alone(make_model(), keras.optimizers.Adam(0.05), x, y))
-    assert to_numpy(model.optimizer.iterations) == 4
-    assert ranks_agree(values(model.optimizer.variables))
 
 
 def loss_scale(optimizer):
@@ -196,8 +159,19 @@ def check_ranks_that_drift_apart_get_one_warning():
 
 
 def check_a_model_that_differs_is_named_on_every_rank():
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2 + RANK, name="head")])
-    callback = Broadcast(0)
-    callback.set_model(compiled(model, hvd.DistributedOptimizer("sgd")))
-    with pytest.raises(hvd.HorovodInternalError, match=r"rank 1 has \S*head/kernel.*\[3, 3\]"):
+    def broadcast(model):
+        callback = Broadcast(0)
+        callback.set_model(model)
         callback.on_batch_end(0)
+
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2 + RANK, name="head")])
+    weights = model.trainable_weights
+    named = r"head/kernel.*\(3, 3\)"
+    with pytest.raises(hvd.HorovodInternalError, match=named):
+        broadcast(model)
+    with pytest.raises(Exception, match=named):  # Each framework has its own type.
+        apply(hvd.DistributedOptimizer("sgd"), values(weights), weights)
+    without_weights = keras.Sequential([keras.Input((3,)), keras.layers.Flatten()])
+    broadcast(without_weights)
+    with pytest.raises(hvd.HorovodInternalError, match="0 tensors"):
+        broadcast(model if RANK else without_weights)

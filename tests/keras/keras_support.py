@@ -49,6 +49,10 @@ def make_model(seed=0, with_input=True):
     return keras.Sequential([keras.Input((3,)), *layers] if with_input else layers)
 
 
+def clipping_adam():
+    return keras.optimizers.Adam(0.05, global_clipnorm=0.1)
+
+
 def compiled(model, optimizer, **options):
     model.compile(optimizer=optimizer, loss=keras.losses.MeanSquaredError(), **options)
     return model

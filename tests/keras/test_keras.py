@@ -5,45 +5,50 @@ import jobs
 import pytest
 
 HERE = Path(__file__).parent
-COMMON = ("checks_optimizer.py", "checks_callbacks.py", "checks_training.py")
-KERAS2 = (*COMMON, "checks_tensorflow.py", "checks_keras2.py")
+OPTIMIZER = ("checks_optimizer.py", "checks_training.py")
+CALLBACKS, RESUMING, XLA = "checks_callbacks.py", "checks_resuming.py", "checks_xla.py"
+KERAS3 = (*OPTIMIZER, "checks_keras3.py")
+KERAS2 = (*OPTIMIZER, CALLBACKS, "checks_tensorflow.py", "checks_keras2.py")
 
 
-def keras3_checks(backend, *files, size):
-    """`make test` runs each back end at one size, and `make test-all` also at the other."""
-    checks = jobs.checks(
-        __file__,
-        *COMMON,
-        "checks_keras3.py",
-        *files,
-        sizes=[size],
-        slow_sizes=[5 - size],
-        env={"KERAS_BACKEND": backend},
-    )
-    return pytest.mark.newest(checks)
+def quick_and_full(*files, slow_files=(), size=2, **env):
+    """A job for `make test`. `make test-all` adds one with all files, at the other size."""
+    quick = jobs.checks(__file__, *files, sizes=[size], env=env)
+    full = jobs.checks(__file__, *files, *slow_files, sizes=[], slow_sizes=[5 - size], env=env)
+    return pytest.mark.newest(quick), pytest.mark.newest(full)
 
 
-test_on_tensorflow = keras3_checks(
-    "tensorflow", "checks_tensorflow.py", "checks_xla.py", "checks_two_kerases.py", size=2
+test_on_tensorflow, test_all_on_tensorflow = quick_and_full(
+    *KERAS3,
+    CALLBACKS,
+    RESUMING,
+    XLA,
+    "checks_tensorflow.py",
+    "checks_auto_jit.py",
+    slow_files=["checks_two_kerases.py"],
+    KERAS_BACKEND="tensorflow",
 )
-test_on_torch = keras3_checks("torch", size=3)
-test_on_jax = keras3_checks("jax", "checks_jax.py", size=2)
-test_on_tf_keras = pytest.mark.newest(
-    jobs.checks(
-        __file__, *KERAS2, "checks_xla.py", slow_sizes=[3], env={"TF_USE_LEGACY_KERAS": "1"}
-    )
+test_on_torch, test_all_on_torch = quick_and_full(
+    *KERAS3, CALLBACKS, RESUMING, size=3, KERAS_BACKEND="torch"
+)
+test_on_jax, test_all_on_jax = quick_and_full(
+    *KERAS3, "checks_jax.py", slow_files=[CALLBACKS, RESUMING], KERAS_BACKEND="jax"
+)
+test_on_tf_keras, test_all_on_tf_keras = quick_and_full(
+    *KERAS2, slow_files=[RESUMING, XLA], TF_USE_LEGACY_KERAS="1"
 )
 test_on_keras_2_15 = pytest.mark.oldest(
-    jobs.checks(__file__, *KERAS2, "checks_oldest.py", sizes=[2, 3])
+    jobs.checks(__file__, *KERAS2, RESUMING, "checks_oldest.py", sizes=[2, 3])
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
     [
         pytest.param("jax", marks=pytest.mark.newest),
-        pytest.param("tensorflow", marks=pytest.mark.slow),
-        pytest.param("torch", marks=[pytest.mark.newest, pytest.mark.slow]),
+        "tensorflow",
+        pytest.param("torch", marks=pytest.mark.newest),
     ],
 )
 def test_check_makes_a_late_divergence_an_error(backend):

@@ -1,7 +1,6 @@
 """Noticing that the ranks' weights have drifted apart. The engine keeps the schedule."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from roundel.core.errors import HorovodInternalError
 from roundel.core.operations import Kind, start
 from roundel.core.process_set import ProcessSet, id_of
 
-_serials: defaultdict[int, "itertools.count[int]"] = defaultdict(itertools.count)
+_serials = itertools.count()
 
 
 class WeightWatch:
@@ -26,8 +25,8 @@ class WeightWatch:
 
     @cached_property
     def name(self) -> str:
-        # Numbered at first use, since one rank alone may build a wrapper that it never steps.
-        return f"compare_weights.optimizer {next(_serials[id_of(self.process_set)])}"
+        """Counts up in the order of first use. The number may differ between ranks."""
+        return f"compare_weights.optimizer {next(_serials)}"
 
     def count_step(self) -> bool:
         engine = world.require(HorovodInternalError).engine

@@ -3,10 +3,12 @@
 "Keras 2" means Keras 2.15 and tf-keras, each with its new and its `legacy` optimizers.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _PACKAGES = ("keras", "tf_keras")
@@ -198,6 +200,13 @@ def finish_loading_h5(model: Any, filepath: Any) -> None:
     # A file saved before the first step has fewer, and one with accumulated sums has more.
     for variable, value in zip(model.optimizer.variables, saved, strict=False):
         variable.assign(value)
+
+
+@functools.cache
+def restrict_auto_jit(keras3: Any, is_allowed: Callable[[Any], bool]) -> None:
+    """From now on, `jit_compile="auto"` means True only for the models that `is_allowed`."""
+    resolve = keras3.Model._resolve_auto_jit_compile
+    keras3.Model._resolve_auto_jit_compile = lambda model: resolve(model) and is_allowed(model)
 
 
 def initialize_with_session(keras2: Any, variable: Any) -> None:

@@ -35,7 +35,6 @@ class Exchange:
         self._options = options
         self._watch = WeightWatch(options.process_set)
         self._local: dict[Hashable, Any] = {}
-        self._numbers: dict[Hashable, int] = {}
         self._reduced_in: dict[Hashable, object] = {}
         self.saving = False
         self.accumulator = (
@@ -67,7 +66,7 @@ class Exchange:
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Takes in one backward pass. The result is to be applied if `step` finds an update due."""
-        taped = {self._backend.key(v) for v in variables if self._backend.reduced_by_tape(v)}
+        taped = self.consume_tape_marks(variables)
 
         def reduce_now(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
             return self._reduce_now(gradients, variables, taped)
@@ -75,6 +74,11 @@ class Exchange:
         if self.accumulator:
             return self.accumulator.add(gradients, variables, reduce_now)
         return reduce_now(gradients, variables)
+
+    def consume_tape_marks(self, variables: Sequence[Any]) -> set[Hashable]:
+        """The keys of those whose gradients a distributed tape has reduced over the same ranks."""
+        backend, process_set = self._backend, self._options.process_set
+        return {backend.key(v) for v in variables if backend.reduced_by_tape(v, process_set)}
 
     def mark_reduced(self, variables: Sequence[Any]) -> None:
         """Says that the script has been handed the results of `reduce`, and will apply them."""
@@ -146,11 +150,10 @@ class Exchange:
 
     def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         options = self._options
-        # One step may apply an optimizer to several lists of variables, at the same time.
-        number = self._numbers.setdefault(self._backend.key(variables[0]), len(self._numbers))
         return self._backend.reduce_gradients(
             gradients,
-            name=self._name(f"gradients_{number}"),
+            name=f"{options.name}.gradients",
+            labels=list(map(label_of, variables)),
             op=options.op,
             prescale_factor=options.prescale_factor,
             postscale_factor=options.postscale_factor,
@@ -163,7 +166,7 @@ class Exchange:
     def _reduce_plainly(self, tensors: list[Any], part: str, op: int) -> list[Any]:
         return self._backend.reduce_gradients(
             tensors,
-            name=self._name(part),
+            name=f"{self._options.name}.{part}",
             op=op,
             prescale_factor=1.0,
             postscale_factor=1.0,
@@ -172,11 +175,6 @@ class Exchange:
             groups=None,
             sparse_as_dense=False,
         )
-
-    def _name(self, part: str) -> str:
-        """Keras's own names won't do: they count what each process has happened to build."""
-        serial = self._watch.name.rpartition(" ")[2]
-        return f"{self._options.name}_{serial}.{part}"
 
     def _watch_weights(self, variables: Sequence[Any]) -> None:
         if not has_peers(self._options.process_set):

@@ -89,7 +89,7 @@ class Keras2Optimizer(Distributed):
     def _drop_marks(self, variables: Sequence[Any]) -> None:
         for variable in variables:
             self._exchange.consume_mark(variable)
-            _backends.of(_compat.keras_of(self)).reduced_by_tape(variable)
+        self._exchange.consume_tape_marks(variables)
 
     def _reduce_early(self, pairs: Pairs) -> Pairs:
         if self._agg_helper and _compat.is_under_loss_scaling(self):

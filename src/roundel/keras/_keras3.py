@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from roundel.keras import _compat
+from roundel.keras import _backends, _compat
 from roundel.keras._wrappers import CallableList, Distributed, DistributedScaler
 
 
@@ -42,6 +42,7 @@ class Keras3Optimizer(_SavesAsPlain):
         if self.built:
             self._exchange.build(_compat.variables_built_for(self))
         _adopt_new_scalers(_compat.keras_of(self).optimizers.LossScaleOptimizer)
+        _compat.restrict_auto_jit(_compat.keras_of(self), _may_be_compiled)
 
     @property
     def variables(self) -> list[Any]:
@@ -78,6 +79,16 @@ class Keras3Scaler(DistributedScaler, _SavesAsPlain):
 
     def check_finite(self, grads: Sequence[Any]) -> Any:
         return self._exchange.holds_everywhere(super().check_finite(grads))
+
+
+def _may_be_compiled(model: Any) -> bool:
+    """A `train_step` of one's own may use optimizers that `compile` never sees, as a GAN's does."""
+    keras = _compat.keras_of(model)
+    may_reduce = (
+        isinstance(getattr(model, "optimizer", None), Distributed)
+        or type(model).train_step is not keras.Model.train_step
+    )
+    return not may_reduce or _backends.of(keras).can_compile()
 
 
 @functools.cache

@@ -108,10 +108,15 @@ def load_model(
     """
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | dict(custom_objects or {})
     model = _compat.keras.models.load_model(filepath, custom_objects=objects)
-    if getattr(model, "optimizer", None) is not None:
-        _compat.finish_loading_h5(model, filepath)
-        optimizer = _resolve(model.optimizer)
+    if getattr(model, "optimizer", None) is None:
+        return model
+    _compat.finish_loading_h5(model, filepath)
+    optimizer = _resolve(model.optimizer)
+    if not isinstance(optimizer, Distributed):  # `custom_objects` may have seen to it.
         _distribute(optimizer, _options(optimizer, compression=compression))
+    # A file holds what "auto" came to where it was saved.
+    if model.jit_compile and not _backends.default.can_compile():
+        model.jit_compile = False
     return model
 
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel.core.buffers import describe_array
-from roundel.core.errors import HorovodInternalError
-from roundel.core.objects import allgather_object, broadcast_object
+from roundel.core.objects import allgather_object
 from roundel.core.operations import Kind, start
 from roundel.keras import _backends, _compat
 from roundel.keras._accumulation import label_of
@@ -56,34 +55,16 @@ def broadcast_state(model: Any, optimizer: Any, root_rank: int, local: Sequence[
 
 def broadcast_variables(backend: Backend, variables: Sequence[Any], root_rank: int) -> None:
     values = backend.read(variables)
-    _check_alike(variables, [f"{value.dtype}{list(value.shape)}" for value in values], root_rank)
-    if buffers := [describe_array(value) for value in values]:
-        start(
-            Kind.BROADCAST,
-            buffers,
-            buffers,
-            name="keras.variables",
-            root_rank=root_rank,
-            grouped=True,
-            sends_weights=True,
-            wait=True,
-        )
-        backend.write(variables, values)
-
-
-def _check_alike(variables: Sequence[Any], layouts: list[str], root_rank: int) -> None:
-    """Raises on every rank, with the variable's name, which the engine does not know."""
-    wanted = broadcast_object(layouts, root_rank, name="keras.layouts")
-    differences = (
-        f"{label_of(variable)} as {ours}, and the root as {theirs}"
-        for variable, ours, theirs in zip(variables, layouts, wanted, strict=False)
-        if ours != theirs
+    buffers = [describe_array(value) for value in values]
+    start(
+        Kind.BROADCAST,
+        buffers,
+        buffers,
+        name="keras.variables",
+        labels=list(map(label_of, variables)),
+        root_rank=root_rank,
+        grouped=True,
+        sends_weights=True,
+        wait=True,
     )
-    counts = f"{len(layouts)} variables, and the root {len(wanted)}"
-    difference = None if layouts == wanted else next(differences, counts)
-    for rank, found in enumerate(allgather_object(difference, name="keras.differences")):
-        if found:
-            raise HorovodInternalError(
-                f"Can't broadcast the variables of rank {root_rank}: rank {rank} has {found}.\n"
-                "Every rank must build the same model and optimizer, apart from local variables."
-            )
+    backend.write(variables, values)

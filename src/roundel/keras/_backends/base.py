@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roundel.core.process_set import ProcessSet
 from roundel.elastic import run_fn
 
 
@@ -48,6 +49,10 @@ class Backend:
         return operation(self.keras.ops.convert_to_tensor(value))
 
     def reduce_gradients(self, gradients: Sequence[Any], **options: Any) -> list[Any]:
+        """Calls run in program order, so optimizers may share names.
+
+        They must, as any number would count what this rank alone has happened to build or step.
+        """
         return list(self.gradients.reduce_gradients(gradients, **options))
 
     def is_sparse(self, gradient: Any) -> bool:
@@ -59,7 +64,7 @@ class Backend:
     def divide(self, gradient: Any, divisor: int) -> Any:
         return gradient / divisor
 
-    def reduced_by_tape(self, variable: Any) -> bool:
+    def reduced_by_tape(self, variable: Any, process_set: ProcessSet) -> bool:
         """Whether a distributed tape has just reduced the gradient. Asking clears the mark."""
         return False
 
@@ -84,6 +89,10 @@ class Backend:
     def entry_points(self, mixin: type) -> dict[str, Any]:
         """Replacements for methods of an optimizer's mixin."""
         return {}
+
+    def can_compile(self) -> bool:
+        """Whether a step that reduces gradients can run under `jit_compile=True`."""
+        return True
 
     def when_built(self, model: Any, action: Callable[[], None]) -> None:
         """In `fit`, calls `action` as early as the weights of an unbuilt model can exist."""

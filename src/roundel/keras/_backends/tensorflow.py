@@ -1,5 +1,6 @@
 """TensorFlow, under Keras 3 or Keras 2. Only Keras 2 runs in v1 graphs."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,13 +10,21 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 import roundel.tensorflow
+from roundel.core.process_set import ProcessSet
 from roundel.keras import _compat
 from roundel.keras._backends.base import Backend
-from roundel.tensorflow import _gradients, elastic
+from roundel.tensorflow import _gradients, _xla, elastic
+from roundel.tensorflow._compat import private_variable
 
 
 def in_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+@functools.cache
+def _turn() -> Any:
+    """TensorFlow keeps writes to a variable in program order, also across branches and calls."""
+    return private_variable([], tf.int64, "roundel_turn")
 
 
 class TensorFlowBackend(Backend):
@@ -59,7 +68,19 @@ class TensorFlowBackend(Backend):
 
     def reduce_gradients(self, gradients: Sequence[Any], **options: Any) -> list[Any]:
         # Scopes are numbered, so they differ between ranks whose local layers do.
-        return super().reduce_gradients(gradients, ignore_name_scope=True, **options)
+        reduce = functools.partial(super().reduce_gradients, ignore_name_scope=True, **options)
+        if tf.executing_eagerly():
+            return reduce(gradients)
+        if in_v1_graph():  # It has no program order, but is built once and so can count.
+            with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
+                name = tf.compat.v1.get_default_graph().unique_name(options["name"])
+            return reduce(gradients, name=name)
+        with tf.control_dependencies([_turn().assign(0, read_value=False)]):
+            reduced = reduce(gradients)
+        parts = tf.nest.flatten(reduced, expand_composites=True)
+        with tf.control_dependencies([part for part in parts if part is not None]):
+            _turn().assign(0, read_value=False)
+        return reduced
 
     def is_sparse(self, gradient: Any) -> bool:
         return isinstance(gradient, tf.IndexedSlices)
@@ -73,8 +94,8 @@ class TensorFlowBackend(Backend):
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
         return gradient / divisor
 
-    def reduced_by_tape(self, variable: Any) -> bool:
-        return _gradients.consume_reduced(self.tensor(variable))
+    def reduced_by_tape(self, variable: Any, process_set: ProcessSet) -> bool:
+        return _gradients.consume_reduced(self.tensor(variable), process_set)
 
     def current_trace(self) -> object:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -89,6 +110,9 @@ class TensorFlowBackend(Backend):
             for name, method in vars(mixin).items()
             if inspect.isfunction(method)
         }
+
+    def can_compile(self) -> bool:
+        return _xla.obstacle() is None
 
     def when_built(self, model: Any, action: Callable[[], None]) -> None:
         """Tracing the training step makes the weights without running it or using up a batch."""

@@ -1,0 +1,68 @@
+"""Keras 3 on TensorFlow chooses XLA when it sees a GPU, where Roundel can't be compiled."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import tensorflow as tf
+from keras_support import (
+    RANK,
+    compiled,
+    dataset,
+    fit_shard,
+    keras,
+    make_model,
+    policy,
+    ranks_agree,
+    shared_folder,
+)
+
+import roundel.keras as hvd
+
+
+@contextlib.contextmanager
+def a_gpu(visible=True):
+    cpus = tf.config.list_physical_devices("CPU")
+    devices = [*cpus, tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    with (
+        mock.patch("tensorflow.config.list_physical_devices", return_value=devices),
+        mock.patch(
+            "tensorflow.config.get_visible_devices", return_value=devices if visible else cpus
+        ),
+    ):
+        yield
+
+
+def check_auto_leaves_xla_out_of_the_steps_that_may_reduce():
+    class OwnStep(keras.Model):
+        def train_step(self, data):
+            return {}
+
+    for visible in (True, False):
+        with a_gpu(visible):
+            for name in ("float32", "mixed_float16"):
+                with policy(name):
+                    model = compiled(make_model(), hvd.DistributedOptimizer("sgd"))
+                assert model.jit_compile is not visible
+            assert compiled(OwnStep(), "sgd").jit_compile is not visible
+            assert compiled(make_model(), "sgd").jit_compile
+            assert make_model().jit_compile
+
+
+def check_an_explicit_true_says_what_to_change():
+    with a_gpu():
+        model = compiled(make_model(), hvd.DistributedOptimizer("sgd"), jit_compile=True)
+        with pytest.raises(NotImplementedError, match="jit_compile=False"):
+            fit_shard(model, *dataset(1))
+
+
+def check_a_model_that_was_saved_with_xla_loads_without():
+    with a_gpu(), shared_folder() as folder:
+        plain = compiled(make_model(), "sgd")
+        assert plain.jit_compile
+        for path in (folder / f"{RANK}.h5", folder / f"{RANK}.keras"):
+            plain.save(path)
+            model = hvd.load_model(path)
+            assert not model.jit_compile
+        fit_shard(model, *dataset(1))
+    assert ranks_agree(model.get_weights())
