@@ -16,7 +16,7 @@ OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras horovod_interface)
 .NOTPARALLEL:
 
 demo: .venv/.group-demo .venv/.roundel
-	.venv/bin/roundel run -np 2 .venv/bin/python examples/keras_digits.py
+	.venv/bin/roundel run -np 2 --no-prefix .venv/bin/python examples/keras_digits.py
 
 test: .venv/.group-test .venv/.roundel
 	.venv/bin/pytest -m '$(SELECT)'

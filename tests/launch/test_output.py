@@ -49,6 +49,10 @@ def test_a_line_that_stays_open_is_cut():
     assert screen.shown == b"a:loading\nb:news\na:done\n"
 
 
+def test_prefixes_can_be_left_out(launcher):
+    assert launcher.run("-np", "2", "--no-prefix", "echo", "one").stdout == "one\none\n"
+
+
 def test_progress_bars_keep_their_prefix():
     screen = Screen()
     screen.at(screen.at(0, a=b"1/3"))

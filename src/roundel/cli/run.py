@@ -73,6 +73,7 @@ def _parser(prog: str, version: str) -> Parser:
     add("-np", "--num-proc", type=number(int, 1, MAX_RANKS), metavar="N", help="how many ranks")
     add("-H", "--hosts", metavar="localhost:N", help="this host, and its number of slots")
     add("--no-bind", action="store_true", help="let every rank run on every core")
+    add("--no-prefix", action="store_true", help="leave the rank out of each line of output")
     add("--check", action="store_true", help="check at every step that the replicas agree")
     add("--verbose", action="store_true", help="show each rank's cores and threads")
     add("--output-filename", metavar="DIR", help="also write output to DIR/rank.N/")
@@ -116,6 +117,7 @@ def _job(options: argparse.Namespace) -> Job:
         options.num_proc,
         environ,
         bind=not options.no_bind,
+        prefixes=not options.no_prefix,
         timestamps=options.timestamps,
         output_dir=Path(options.output_filename) if options.output_filename else None,
         verbose=options.verbose,

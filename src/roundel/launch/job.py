@@ -19,6 +19,7 @@ class Job:
     size: int
     environ: Mapping[str, str] = field(repr=False)
     bind: bool = True
+    prefixes: bool = True
     timestamps: bool = False
     output_dir: Path | None = None
     verbose: bool = False

@@ -72,7 +72,8 @@ class Output:
         read_end, write_end = os.pipe()
         self._fds.callback(os.close, read_end)
         self._write_ends.append(write_end)
-        source = Source(f"[{rank}]<{stream}>:".encode(), self._sinks[stream].write)
+        prefix = f"[{rank}]<{stream}>:" if self._job.prefixes else ""
+        source = Source(prefix.encode(), self._sinks[stream].write)
         self._pipes[read_end] = _Pipe(source, self._mergers[stream], copy)
         if stream == "stderr":
             self._errors[rank] = self._pipes[read_end]
