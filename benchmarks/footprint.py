@@ -45,10 +45,12 @@ def growth_under_new_names_mib() -> float:
     return reduce(range(1_000_000)) - before
 
 
-def idle_percent() -> float:
+def idle_percent(sleeps: bool) -> float:
+    """A rank that doesn't sleep waits for those that do."""
     hvd.barrier()
     before = time.process_time()
-    time.sleep(5)
+    time.sleep(5 * sleeps)
+    hvd.barrier()
     return (time.process_time() - before) / 5 * 100
 
 
@@ -93,7 +95,8 @@ def main() -> int:
         ("Added by an in-place allreduce of 16 MiB", peak_growth_mib(before_mib, 16), 16, "MiB"),
         ("Added by an in-place allreduce of 3 GiB", peak_growth_mib(before_mib, 3072), 16, "MiB"),
         ("Growth over a million new names", growth_under_new_names_mib(), 1, "MiB"),
-        ("An idle rank's share of a core", idle_percent(), 0.5, "%"),
+        ("An idle rank's share of a core", idle_percent(True), 0.5, "%"),
+        ("A waiting rank's share of a core", idle_percent(hvd.rank() == 0), 0.5, "%"),
         ("Shutdown and init", restart_ms(), 50, "ms"),
         ("Comparing weights, of a training run", watch_percent(), 0.1, "%"),
     ]

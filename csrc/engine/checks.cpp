@@ -11,6 +11,8 @@ namespace {
 using std::to_string;
 
 constexpr size_t kLongestName = 1 << 16;
+// In bytes and in rows. Sums over all ranks then stay within 64 bits.
+constexpr double kLargestTensor = 0x1p50;
 
 Status error(const Signature& signature, const std::string& text,
              Failure failure = Failure::kBadArgument) {
@@ -74,6 +76,25 @@ Status check_splits(Request& request, int64_t member_count) {
   return {};
 }
 
+bool is_too_large(const Layout& layout) {
+  double bytes = size_of(layout.dtype);
+  for (int64_t length : layout.shape) bytes *= length;
+  return bytes > kLargestTensor || layout.rows() > kLargestTensor;
+}
+
+// A strided view may lie between the elements of another, so only its first element counts.
+bool overlap(const std::vector<Buffer>& buffers) {
+  if (buffers.size() < 2) return false;
+  std::vector<std::pair<const char*, size_t>> spans;
+  for (const Buffer& each : buffers) {
+    if (each.bytes()) spans.emplace_back(each.data, each.strides.empty() ? each.bytes() : 1);
+  }
+  std::sort(spans.begin(), spans.end());
+  return std::adjacent_find(spans.begin(), spans.end(), [](const auto& a, const auto& b) {
+           return a.first + a.second > b.first;
+         }) != spans.end();
+}
+
 Status check_buffers(Request& request) {
   bool keeps_layout = request.kind == Kind::kAllreduce || request.kind == Kind::kBroadcast;
   if (!request.outputs.empty() &&
@@ -81,6 +102,9 @@ Status check_buffers(Request& request) {
     return error(request, "the outputs don't fit the inputs.");
   }
   for (Buffer& input : request.inputs) {
+    if (is_too_large(input)) {
+      return error(request, "the shape " + to_text(input.shape) + " is beyond the limit of 1 PiB.");
+    }
     input.simplify();
     bool cuts_rows = request.kind == Kind::kReducescatter || request.kind == Kind::kAlltoall;
     if (cuts_rows && input.shape.empty()) {
@@ -98,6 +122,11 @@ Status check_buffers(Request& request) {
                    "several elements of the tensor share their memory, as in an expanded view, "
                    "so it can't be overwritten. Pass a copy.");
     }
+  }
+  if (request.kind == Kind::kAllreduce && overlap(request.outputs)) {
+    return error(request,
+                 "two tensors of the group share their memory, which would be reduced twice. List "
+                 "it once, or pass a copy.");
   }
   return {};
 }

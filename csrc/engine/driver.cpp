@@ -67,7 +67,11 @@ Engine::Engine(Config config, std::shared_ptr<const Segment> segment,
       matcher_(segment_->size()),
       watches_(config_.check),
       reporter_(config_),
-      thread_(thread_without_signals([this] { serve(); })) {}
+      thread_(thread_without_signals([this] { serve(); })) {
+  // From here on the other ranks notice if this process dies.
+  Lock lock(mutex_);
+  changed_.wait(lock, [&] { return is_serving_; });
+}
 
 std::shared_ptr<Engine> Engine::start(Config config, std::shared_ptr<const Segment> segment,
                                       std::unique_ptr<Transport> transport) {
@@ -106,8 +110,11 @@ bool Engine::enter(const OperationPtr& operation, std::optional<int64_t> timeout
   if (drives) take_role();
   admit(operation, std::move(announcement));
   if (!timeout_ns) return true;
-  const int64_t deadline_ns = now_ns() + *timeout_ns;
-  if (drives) drive(lock, operation.get(), deadline_ns);
+  const int64_t now = now_ns(), deadline_ns = now + *timeout_ns;
+  if (drives) {
+    moved_ns_ = now;
+    drive(lock, operation.get(), deadline_ns);
+  }
   wait_until(lock, *operation, deadline_ns);
   return true;
 }
@@ -169,16 +176,16 @@ void Engine::drive(Lock& lock, const Operation* awaited, int64_t deadline_ns) {
 void Engine::work(const Operation* awaited, int64_t deadline_ns) {
   const int64_t spin_ns = segment_->crowded() ? 0 : kSpinNs;
   auto has_result = [&] { return has_callbacks_ || (awaited && awaited->done_); };
-  for (int64_t now = now_ns(), moved_ns = now; now < deadline_ns && !has_result(); now = now_ns()) {
+  for (int64_t now = now_ns(); now < deadline_ns && !has_result(); now = now_ns()) {
     if (now >= next_chores_ns_) {
       next_chores_ns_ = now + kChoresNs * 9 / 10;
       do_chores(now);
     }
     if (advance()) {
-      moved_ns = now;
+      moved_ns_ = now;
     } else if (!awaited && !transfer_ && !has_backlog_) {
       return;
-    } else if (now - moved_ns < spin_ns) {
+    } else if (now - moved_ns_ < spin_ns) {
       relax();
     } else {
       doorbell_.prepare_to_sleep();
@@ -195,6 +202,11 @@ void Engine::serve() {
   pthread_setname_np(pthread_self(), "roundel");
   Lifeline& lifeline = segment_->rank(config_.rank).lifeline;
   lifeline.hold();
+  {
+    Lock lock(mutex_);
+    is_serving_ = true;
+    changed_.notify_all();
+  }
   for (;;) {
     doorbell_.await_summons(kChoresNs);
     Lock lock(mutex_);

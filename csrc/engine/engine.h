@@ -117,12 +117,14 @@ class Engine {
   std::atomic<bool> result_seen_{true};
 
   bool has_driver_ = false;
+  bool is_serving_ = false;
   bool stopping_ = false;
   std::condition_variable changed_;    // An operation is done, or the role of driver is free.
   std::atomic<bool> has_news_{false};  // The driver should take the lock and look.
 
   // The driver's own.
   std::unique_ptr<Transfer> transfer_;  // Of the first job.
+  int64_t moved_ns_ = 0;                // Kept between waits, so that a long wait spins only once.
   int64_t next_chores_ns_ = 0;
   bool has_backlog_ = false;
   bool has_callbacks_ = false;

@@ -57,8 +57,9 @@ std::optional<std::string> Reporter::inspect(const Matcher& matcher, int64_t now
   }
   if (config_.rank != 0) return std::nullopt;
   if (!matcher.overdue(now - config_.stall_shutdown_ns).empty()) {
+    const int64_t age_ns = std::min(config_.stall_warning_ns, config_.stall_shutdown_ns);
     return "an operation was stalled for over " + seconds_text(config_.stall_shutdown_ns) + ". " +
-           stall_report(matcher.overdue(now - config_.stall_warning_ns), now);
+           stall_report(matcher.overdue(now - age_ns), now);
   }
   if (now < next_stall_warning_ns_) return std::nullopt;
   if (auto overdue = matcher.overdue(now - config_.stall_warning_ns); !overdue.empty()) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <stdexcept>
 #include <system_error>
 
 #include "engine/clock.h"
@@ -40,6 +41,7 @@ auto first_and_last(const Match& match) {
 }
 
 int create_file(const std::string& path) {
+  if (path.find('\0') != path.npos) throw std::invalid_argument("A path can't hold a zero byte.");
   // Without O_NONBLOCK, a named pipe would hang here.
   int fd = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666);
   if (fd < 0)

@@ -73,6 +73,12 @@ def test_a_stall_is_reported_and_then_ends_the_job():
     assert re.search(r":\d!: \[", job.stderr)
 
 
+def test_a_stall_ends_the_job_with_its_names_also_without_a_warning():
+    source = "import roundel.numpy as hvd; hvd.init(); hvd.allreduce(1, name=hvd.rank() + 1)"
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "0", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "1"}
+    assert re.search(r':\d!: \[allreduce "\d"\]', jobs.script(2, source, env=env).stderr)
+
+
 def test_different_weights_get_one_warning_that_names_the_variable_and_the_ranks():
     job = jobs.script(3, WATCH + "        for _ in range(40): step(hvd.rank() // 2)")
     assert jobs.succeeded(job).stderr.count("\n") == 1

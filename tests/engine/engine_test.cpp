@@ -198,6 +198,14 @@ TEST(a_rank_without_memory_fails_the_job_rather_than_hang_it) {
   });
 }
 
+TEST(a_rank_can_be_missed_as_soon_as_its_engine_has_started) {
+  for (int round = 0; round < 20; ++round) {
+    auto segment = make_segment(1, 1);
+    auto engine = Engine::start({}, segment, make_shared_memory_transport(*segment, 0));
+    CHECK(segment->rank(0).lifeline.state() == Lifeline::kHeld);
+  }
+}
+
 TEST(a_rank_that_never_starts_is_named) {
   auto segment = make_segment(2, 2);
   Config config;

@@ -1,5 +1,6 @@
 """The rules of matching, joining and process sets, and what bad input gets. Needs 2+ ranks."""
 
+import copy
 import gc
 import threading
 import time
@@ -90,6 +91,12 @@ def check_bad_arguments_fail_at_once_on_their_own_rank():
         ("needs an array", hvd.allreduce_, [1.0], {}),
         ("read-only", hvd.allreduce_, np.frombuffer(bytes(8)), {}),
         ("share their memory", hvd.allreduce_, shared, {}),
+        ("reduced twice", hvd.grouped_allreduce_, [ones, ones], {}),
+        ("reduced twice", hvd.grouped_allreduce_, [ones[1:], ones[:2]], {}),
+        ("limit of 1 PiB", hvd.allgather, np.broadcast_to(np.int8(1), 2**62), {}),
+        ("limit of 1 PiB", hvd.allgather, np.empty((2**62, 0), np.int8), {}),
+        ("must be a ProcessSet", hvd.remove_process_set, [0], {}),
+        ("zero byte", hvd.start_timeline, "a\0b", {}),
         ("at most 65536 bytes", hvd.allreduce, ones, {"name": "x" * 70_000}),
         ("not registered", hvd.allreduce, ones, {"process_set": hvd.ProcessSet([0])}),
         ("must be a ProcessSet", hvd.allreduce, ones, {"process_set": [0]}),
@@ -130,6 +137,18 @@ def check_work_goes_on_without_a_wait_and_abandoned_buffers_are_released():
     hvd.barrier()
     gc.collect()
     assert watched() is None
+
+
+def check_a_plain_copy_of_a_handle_stays_good():
+    for plain in (int, copy.copy, np.int64, lambda handle: np.array([handle])[0]):
+        number = plain(hvd.allreduce_async(1, op=hvd.Sum))
+        assert hvd.synchronize(number) == SIZE
+
+
+def check_a_group_may_hold_the_columns_of_one_array():
+    array = np.ones((50_000, 2))
+    hvd.grouped_allreduce_([array[:, 0], array[:, 1]], op=hvd.Sum)
+    assert (array == SIZE).all()
 
 
 def check_threads_block_on_names_in_opposite_orders():

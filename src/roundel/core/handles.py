@@ -14,8 +14,16 @@ class _Handle(int):
 
     pending: ClassVar[dict[int, tuple[Operation, Callable[[], Any]]]] = {}
 
+    is_copied = False
+
     def __del__(self) -> None:
-        self.pending.pop(self, None)
+        if not self.is_copied:
+            self.pending.pop(self, None)
+
+    def __int__(self) -> int:
+        """A plain copy, as in an array, may outlive this object and still be waited for."""
+        self.is_copied = True
+        return super().__int__()
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)

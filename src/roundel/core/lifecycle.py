@@ -10,7 +10,13 @@ from roundel import _native
 from roundel.core import rendezvous, world
 from roundel.core.objects import allgather_object
 from roundel.core.operations import Kind, start
-from roundel.core.process_set import ProcessSet, global_process_set, is_communicator, registered
+from roundel.core.process_set import (
+    ProcessSet,
+    checked_set,
+    global_process_set,
+    is_communicator,
+    registered,
+)
 from roundel.core.settings import Settings
 
 _lock = threading.RLock()
@@ -79,7 +85,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Undoes `add_process_set`, on every rank. False for the global or an unregistered set."""
     world.require()
-    process_set_id = process_set.process_set_id
+    process_set_id = checked_set(process_set).process_set_id
     if not process_set_id or process_set_id not in registered:
         return False
     start(Kind.REMOVE_PROCESS_SET, numbers=[process_set_id], wait=True)

@@ -66,15 +66,20 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 
-def id_of(process_set: ProcessSet) -> int:
+def checked_set(process_set: object) -> ProcessSet:
     if not isinstance(process_set, ProcessSet):
         raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}.")
-    if process_set.process_set_id is None:
+    return process_set
+
+
+def id_of(process_set: ProcessSet) -> int:
+    process_set_id = checked_set(process_set).process_set_id
+    if process_set_id is None:
         raise ValueError(
             f"{process_set} is not registered. Pass it to init(process_sets=[...]) or to "
             "add_process_set() on every rank."
         )
-    return process_set.process_set_id
+    return process_set_id
 
 
 def size_of(process_set: ProcessSet) -> int:
