@@ -8,6 +8,7 @@ import torch
 from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, all_but_rank_0, close, normal, same
 
 import roundel.torch as hvd
+from roundel.torch._gradients import reduce_gradients
 
 
 def compiled(function, **options):
@@ -90,6 +91,26 @@ def check_unused_operations_stay_and_keep_their_order():
     # The eager rank runs all four, in order, so anything else would pair the wrong ones.
     version = function if RANK == 0 else compiled(function)
     same(version(torch.zeros(2)), torch.full((2,), float(SIZE)))
+
+
+def check_a_mismatch_in_keras_gradients_names_the_variable():
+    def reduce(kernel, bias):
+        return reduce_gradients(
+            [kernel, None, bias],
+            name="gradients",
+            op=hvd.Sum,
+            prescale_factor=1.0,
+            postscale_factor=1.0,
+            compression=hvd.Compression.none,
+            process_set=hvd.global_process_set,
+            groups=None,
+            sparse_as_dense=False,
+            labels=["kernel", "unused", "bias"],
+        )
+
+    for version in (reduce, compiled(reduce)):
+        with pytest.raises(hvd.HorovodInternalError, match='shapes in "bias"'):
+            version(torch.ones(1), torch.ones(2 + RANK))
 
 
 def check_a_mismatch_keeps_its_type():

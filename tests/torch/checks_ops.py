@@ -210,14 +210,27 @@ def check_an_expanded_tensor_that_cannot_hold_its_result():
             hvd.broadcast_(torch.zeros(1).expand(3), 0)
 
 
-def check_in_place_changes_are_seen_by_autograd():
-    for form in (hvd.allreduce_, awaited(hvd.allreduce_async_), lambda t: hvd.broadcast_(t, 0)):
-        weight = torch.nn.Parameter(torch.ones(3))
-        loss = weight.square().sum()
+def check_in_place_between_forward_and_backward():
+    for form in (
+        hvd.allreduce_,
+        awaited(hvd.allreduce_async_),
+        lambda tensor: hvd.broadcast_(tensor, 0),
+        lambda tensor: hvd.grouped_allreduce_([tensor, tensor])[1],
+    ):
+        weight = torch.nn.Parameter(torch.ones(4))
+        loss = weight.square().sum().sqrt()
         assert form(weight) is weight
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+        form(loss.detach())
+        hvd.broadcast_parameters([weight], 0)
+        loss.backward()
+        same(weight.grad, torch.full((4,), 0.5))
     assert not awaited(hvd.allreduce_async)(weight).requires_grad
+
+
+def check_splits_that_a_division_made():
+    received, splits = hvd.alltoall(torch.full((2 * SIZE,), RANK), [2 * SIZE / SIZE] * SIZE)
+    same(received, torch.arange(SIZE).repeat_interleave(2))
+    assert splits.tolist() == [2] * SIZE
 
 
 def check_inference_tensors():

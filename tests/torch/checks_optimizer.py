@@ -17,9 +17,12 @@ from torch_support import (
     RANKS,
     SIZE,
     Twins,
+    adam,
     all_but_rank_0,
     close,
+    gradients,
     loss_of,
+    mean_gradients,
     network,
     normal,
     ranks_agree,
@@ -28,18 +31,6 @@ from torch_support import (
 )
 
 import roundel.torch as hvd
-
-adam = functools.partial(torch.optim.Adam, lr=0.05)
-
-
-def mean_gradients(step=0):
-    twins = Twins(wrap=False)
-    twins.whole_loss(step).backward()
-    return gradients(twins.lone_model)
-
-
-def gradients(model):
-    return [parameter.grad for parameter in model.parameters()]
 
 
 def check_optimizers():
@@ -112,8 +103,11 @@ def check_the_exchange_starts_during_backward():
 def check_accumulation():
     twins = Twins(backward_passes_per_step=3, groups=2)
     # The last rank comes up short in the second step.
-    for step, (passes, of_last_rank) in enumerate([(3, 3), (3, 1), (2, 2)]):
-        twins.optimizer.set_backward_passes_per_step(passes)
+    for step, (passes, of_last_rank) in enumerate([(3, 3), (4, 1), (2, 2)]):
+        if step == 1:
+            twins.optimizer.backward_passes_per_step = passes
+        else:
+            twins.optimizer.set_backward_passes_per_step(passes)
         twins.optimizer.zero_grad()
         twins.lone_optimizer.zero_grad()
         for n in range(passes):
@@ -163,6 +157,16 @@ def check_models_that_differ():
         optimizer.zero_grad()
         loss_of(model, step).backward()
         with pytest.raises(hvd.HorovodInternalError, match=r"weight|bias"):
+            optimizer.step()
+
+
+def check_a_mismatch_in_a_group_names_the_parameter():
+    for options in [{"groups": 1}, {"op": hvd.Adasum}][: 2 if SIZE == 2 else 1]:
+        model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1 + (RANK == 1))).double()
+        optimizer = sgd(model.parameters())
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+        loss_of(model, 0).backward()
+        with pytest.raises(hvd.HorovodInternalError, match=r'shapes in "1\.weight"'):
             optimizer.step()
 
 
@@ -301,38 +305,6 @@ def check_lazy_modules():
         loss_of(model, step).backward()
         optimizer.step()
     assert ranks_agree(model.parameters())
-
-
-def check_two_optimizers_with_the_same_names():
-    first, second = Twins(network(1)), Twins(network(2))
-    # One backward pass reaches both models, but on rank 0 only the second.
-    sum(loss_of(each.model, 0) for each in (first, second)[RANK == 0 :]).backward()
-    first.whole_loss(0, RANKS[1:]).backward()
-    second.whole_loss(0).backward()
-    for twins in (second, first):
-        twins.optimizer.step()
-        twins.lone_optimizer.step()
-        twins.compare()
-
-
-def check_wrapping_again_reduces_once():
-    model = network()
-    first = hvd.DistributedOptimizer(sgd(model.parameters()), op=hvd.Sum)
-    second = hvd.DistributedOptimizer(first, op=hvd.Sum)
-    third = hvd.DistributedOptimizer(adam(model.parameters()), op=hvd.Sum)
-    expected = [SIZE * each for each in mean_gradients()]
-
-    def reduces_once(optimizer):
-        optimizer.zero_grad()
-        loss_of(model, 0).backward()
-        optimizer.synchronize()
-        close(gradients(model), expected)
-
-    for optimizer in (third, first, second):
-        reduces_once(optimizer)
-    del optimizer, second, third
-    reduces_once(first)
-    reduces_once(first)
 
 
 def check_a_dropped_optimizer_lets_go():

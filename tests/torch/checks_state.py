@@ -53,7 +53,7 @@ def check_broadcast_parameters():
 def check_broadcast_parameters_names_what_differs():
     with pytest.raises(hvd.HorovodInternalError, match=r'"weight".*\(1, 2\); rank 1.*\(1, 3\)'):
         hvd.broadcast_parameters(nn.Linear(2 + RANK, 1).state_dict(), 0)
-    with pytest.raises(hvd.HorovodInternalError, match=r'"bias".*rank 1 has none'):
+    with pytest.raises(hvd.HorovodInternalError, match=r"2 tensors; rank.* 1 tensor"):
         hvd.broadcast_parameters(nn.Linear(2, 1, bias=not RANK).state_dict(), 0)
     with pytest.raises(hvd.HorovodInternalError, match="root"):
         hvd.broadcast_parameters(network().state_dict(), RANK)

@@ -5,7 +5,7 @@ import re
 import jobs
 import pytest
 
-TOPICS = ["ops", "errors", "gradients", "optimizer", "sparse", "state"]
+TOPICS = ["ops", "errors", "gradients", "optimizer", "several_optimizers", "sparse", "state"]
 
 test_eager = jobs.checks(__file__, *(f"checks_{topic}.py" for topic in TOPICS), sizes=[2, 3])
 test_newest = pytest.mark.newest(
@@ -57,8 +57,22 @@ TRAINING = """
 """
 
 
-def test_diverged_weights_give_one_warning():
-    job = jobs.succeeded(jobs.script(2, TRAINING + '    train("never_broadcast")\n'))
+def test_divergence_gives_one_warning_and_a_late_step_succeeds():
+    source = """
+    train("never_broadcast")
+
+    # The last step may come after the other rank has left.
+    import os, time
+    peer = hvd.allgather_object(os.getpid())[0]
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Sum)
+    weight.backward()
+    while hvd.rank() and os.path.exists(f"/proc/{peer}/cwd"):
+        time.sleep(0.01)
+    optimizer.step()
+    assert weight.item() == -2
+    """
+    job = jobs.succeeded(jobs.script(2, TRAINING + source))
     assert job.stderr.count("never_broadcast.weight") == 1
     assert "broadcast_late" not in job.stderr
     assert "failed" not in job.stdout

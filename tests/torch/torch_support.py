@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 from torch import nn
@@ -63,6 +64,9 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
+adam = functools.partial(torch.optim.Adam, lr=0.05)
+
+
 class Twins:
     """A model that the ranks train on shards, and its copy that one process trains on all."""
 
@@ -96,3 +100,13 @@ class Twins:
         ours, lone = list(self.model.parameters()), list(self.lone_model.parameters())
         torch.testing.assert_close(ours, lone, **tolerance)
         assert ranks_agree(ours)
+
+
+def mean_gradients(step=0):
+    twins = Twins(wrap=False)
+    twins.whole_loss(step).backward()
+    return gradients(twins.lone_model)
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]

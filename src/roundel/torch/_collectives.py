@@ -68,14 +68,15 @@ def begin(
 
 
 def begin_in_place(call: Call, tensors: Sequence[Tensor], *, wait: bool = False) -> Started:
-    """An allreduce or a broadcast whose results are `tensors` themselves."""
+    """An allreduce or a broadcast whose results are `tensors` themselves.
+
+    Autograd isn't told of the change: Horovod's scripts do this between forward and backward.
+    """
     hosts = list(map(writable, tensors))
     if call.grouped and call.kind is Kind.ALLREDUCE:
         hosts = _without_repeats(hosts)
     buffers = _buffers(hosts, wait)
     operation = _submit(call, tensors, buffers, buffers, None, wait)
-    for tensor in tensors:
-        _compat.bump_version(tensor)
 
     def results() -> list[Tensor]:
         for index, tensor in enumerate(tensors):
@@ -105,7 +106,6 @@ def allreduce_at_once(
         postscale_factor=post,
         wait=True,
     )
-    _compat.bump_version(tensor)
     return True
 
 
@@ -174,6 +174,9 @@ def _rows_to_send(splits: Splits) -> Sequence[int] | None:
                 f"tensor of {splits.dtype}."
             )
         return readable(splits).tolist()
+    if isinstance(splits, list | tuple):
+        # Such as `[rows / size] * size`.
+        return [int(n) if isinstance(n, float) and n.is_integer() else n for n in splits]
     return splits
 
 

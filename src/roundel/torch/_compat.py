@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -50,16 +51,14 @@ def outside_graphs(function: Callable[..., Result], *arguments: Any) -> Result:
     return function(*arguments)
 
 
-def _bump_version_unless_inference(tensor: Tensor) -> None:
-    if not tensor.is_inference():
-        torch.autograd.graph.increment_version(tensor)
+def unchanged_test(tensor: Tensor) -> Callable[[Tensor | None], bool]:
+    """A test for being this tensor, with the values that it has now. It doesn't keep it alive."""
+    reference, version = weakref.ref(tensor), _version(tensor)
+    return lambda other: other is not None and other is reference() and _version(other) == version
 
 
-bump_version: Callable[[Tensor], None] = (
-    torch.autograd.graph.increment_version
-    if torch.__version__ >= "2.6"
-    else _bump_version_unless_inference
-)
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

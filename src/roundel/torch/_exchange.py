@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from roundel.core import world
+from roundel.core import lifecycle, world
 from roundel.core.compression import Compressor
 from roundel.core.errors import HorovodInternalError
 from roundel.core.gradients import Grouping
-from roundel.core.operations import Kind
+from roundel.core.operations import Kind, Operation
 from roundel.core.process_set import has_peers
 from roundel.core.reduction import Max
 from roundel.torch._collectives import (
@@ -29,15 +29,19 @@ from roundel.torch._collectives import (
     finish,
     is_differentiable,
 )
-from roundel.torch._compat import uncompiled
+from roundel.torch._compat import unchanged_test, uncompiled
 
 # What a rank has for a parameter. The ranks agree on the highest. _SPARSE + n has n sparse axes.
-_FROZEN, _ABSENT, _SPARSE, _DENSE = 0, 1, 2, 255
+# _SETTLED needs no exchange: the parameter is frozen, or another step has reduced its gradient.
+_SETTLED, _ABSENT, _SPARSE, _DENSE = 0, 1, 2, 255
 
 # By the parameter's id. The newest wrapper has the only hook, so no gradient is reduced twice.
 _owners: "weakref.WeakValueDictionary[int, GradientExchange]" = weakref.WeakValueDictionary()
 # How many parameters with a hook have each name.
 _namesakes: Counter[str] = Counter()
+# The agreements that nobody has waited for, by process set and name.
+_unheard: dict[tuple[int | None, str], Operation] = {}
+lifecycle.before_shutdown.append(_unheard.clear)
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class _Slot:
     without_gradient: int  # What to report when backward hasn't reached it.
     passes: int = 0
     hook: Any = None
+    is_last_result: Callable[[Tensor | None], bool] = lambda gradient: False
 
     def __del__(self) -> None:
         self.unhook()
@@ -81,7 +86,9 @@ class GradientExchange:
     """A dense gradient starts from its parameter's hook, and `synchronize` does the rest.
 
     A rank without a gradient can't tell whether the others' is dense or sparse, or whether they
-    have none either. So `synchronize` first agrees on that, in one small allreduce.
+    have none either. So `synchronize` first agrees on that, in one small allreduce. A rank whose
+    gradients are all dense knows the outcome and doesn't wait for it, so that, as in Horovod, its
+    step needs only the others' backward passes.
     """
 
     def __init__(
@@ -106,6 +113,7 @@ class GradientExchange:
         self._transfers: dict[_Bucket | _Slot, _Transfer] = {}
         self._lock = threading.Lock()  # Each device runs its backward pass on its own thread.
         self.has_new_gradients = False
+        self._last_caller: int | None = None  # The id of the exchange that last had this one run.
 
     def track(self, parameters: Sequence[Tensor], names: dict[Tensor, str]) -> None:
         """Follows the optimizer's parameters as they are now."""
@@ -138,9 +146,12 @@ class GradientExchange:
         if not self._slots or not self._has_work():
             return
         for owner in self._other_owners():
-            owner.synchronize()
+            owner._reduce_for(self)
+        self._reduce_for(self)
+
+    def _reduce_for(self, caller: "GradientExchange") -> None:
         try:
-            layouts = self._agree_on_layouts()
+            layouts = self._agree_on_layouts(self._own_layouts(caller))
             with torch.no_grad():
                 self._start_the_rest(layouts)
                 self._wait_for_all()
@@ -148,6 +159,10 @@ class GradientExchange:
                     self._store(transfer, layouts)
         finally:
             self._reset()
+        self._last_caller = id(caller)
+        for slot in self._slots.values():
+            if slot.parameter.grad is not None:
+                slot.is_last_result = unchanged_test(slot.parameter.grad)
 
     def discard(self) -> None:
         """Forgets the backward passes since the last `synchronize`."""
@@ -208,19 +223,38 @@ class GradientExchange:
     def _layout(self, slot: _Slot) -> int:
         gradient = slot.parameter.grad
         if slot.hook is None:
-            return _FROZEN
+            return _SETTLED
         if self._bucket_of[slot] in self._transfers:
             return _DENSE
         if gradient is not None:
             return _SPARSE + gradient.sparse_dim() if gradient.is_sparse else _DENSE
-        return slot.without_gradient if slot.parameter.requires_grad else _FROZEN
+        return slot.without_gradient if slot.parameter.requires_grad else _SETTLED
 
-    def _agree_on_layouts(self) -> dict[_Slot, int]:
+    def _own_layouts(self, caller: "GradientExchange") -> list[int]:
+        # What a wrapper that shares parameters has just had reduced must not be summed again.
+        may_be_reduced = self._last_caller not in (None, id(caller)) and not self.has_new_gradients
+        return [
+            _SETTLED
+            if may_be_reduced and slot.is_last_result(slot.parameter.grad)
+            else self._layout(slot)
+            for slot in self._slots.values()
+        ]
+
+    def _agree_on_layouts(self, own: list[int]) -> dict[_Slot, int]:
         slots = list(self._slots.values())
-        layouts = torch.frombuffer(bytearray(map(self._layout, slots)), dtype=torch.uint8)
-        call = Call(Kind.ALLREDUCE, f"gradients from {slots[0].name}", self._call.process_set, Max)
-        begin_in_place(call, [layouts], wait=True)
-        return dict(zip(slots, layouts.tolist(), strict=True))
+        name, process_set = f"gradients from {slots[0].name}", self._call.process_set
+        key = process_set.process_set_id, name
+        if key in _unheard:
+            _unheard.pop(key).wait()
+        layouts = torch.frombuffer(bytearray(own), dtype=torch.uint8)
+        call = Call(Kind.ALLREDUCE, name, process_set, Max)
+        if min(own) < _DENSE:
+            begin_in_place(call, [layouts], wait=True)
+            return dict(zip(slots, layouts.tolist(), strict=True))
+        # The others may have finished and left. If that matters, the gradients fail too.
+        with contextlib.suppress(HorovodInternalError):
+            _unheard[key], _ = begin_in_place(call, [layouts])
+        return dict.fromkeys(slots, _DENSE)
 
     def _start_the_rest(self, layouts: dict[_Slot, int]) -> None:
         dense: dict[_Bucket, list[_Slot]] = {}
@@ -230,7 +264,7 @@ class GradientExchange:
                 if not self._sparse_as_dense:
                     self._start_sparse(slot, layout - _SPARSE)
                     continue
-            if layout != _FROZEN and self._bucket_of[slot] not in self._transfers:
+            if layout != _SETTLED and self._bucket_of[slot] not in self._transfers:
                 dense.setdefault(self._bucket_of[slot], []).append(slot)
         for bucket, slots in dense.items():
             self._start_dense(bucket, slots)

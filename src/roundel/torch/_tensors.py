@@ -59,7 +59,7 @@ def host_copy(tensor: Tensor) -> Tensor:
 def write_back(tensor: Tensor, host: Tensor) -> None:
     distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     with torch.inference_mode(tensor.is_inference()):
-        tensor.detach()[distinct].copy_(host[distinct])
+        tensor.data[distinct].copy_(host[distinct])
     if _may_overlap(tensor):
         stored = host_copy(tensor)
         if not ((stored == host) | (stored.isnan() & host.isnan())).all():

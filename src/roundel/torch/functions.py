@@ -12,7 +12,6 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from roundel.core import objects
 from roundel.core.basics import rank
-from roundel.core.errors import HorovodInternalError
 from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, global_process_set
 from roundel.torch._collectives import Call, empty_sparse_like
@@ -64,17 +63,9 @@ def broadcast_parameters(
                 "Send it with broadcast_object."
             )
     named.sort(key=lambda pair: str(pair[0]))
-    outside_graphs(_broadcast_weights, named, root_rank)
-
-
-def _broadcast_weights(named: Sequence[tuple[Any, Tensor]], root_rank: int) -> None:
     call = Call(Kind.BROADCAST, "parameters", root_rank=root_rank, grouped=True, sends_weights=True)
-    try:
-        run_in_place(call, [tensor for _, tensor in named])
-    except HorovodInternalError:
-        # The engine knows a group's tensors only by their numbers.
-        _check_same_tensors({str(name): tensor for name, tensor in named})
-        raise
+    labels = [str(name) for name, _ in named]
+    outside_graphs(run_in_place, call._replace(labels=labels), [tensor for _, tensor in named])
 
 
 def broadcast_optimizer_state(
@@ -125,18 +116,6 @@ def _fill_absent_gradients(
         if each.requires_grad and each.grad is None:
             is_sparse = all_sparse or each in sparse
             each.grad = empty_sparse_like(each, 1) if is_sparse else torch.zeros_like(each)
-
-
-def _check_same_tensors(tensors: Mapping[str, Tensor]) -> None:
-    mine = {name: f"{each.dtype} {tuple(each.shape)}" for name, each in tensors.items()}
-    everyones = allgather_object(mine, "parameter_layouts")
-    for other, theirs in enumerate(everyones):
-        for name, _ in sorted(theirs.items() ^ everyones[0].items()):
-            raise HorovodInternalError(
-                f'broadcast_parameters "{name}": Mismatched tensors. Rank 0 has '
-                f"{everyones[0].get(name, 'none')}; rank {other} has {theirs.get(name, 'none')}. "
-                "Every rank must build the same model."
-            ) from None
 
 
 def _check_same_groups(optimizer: Optimizer) -> None:

@@ -104,6 +104,10 @@ class _Wrapper(Optimizer):
     def backward_passes_per_step(self) -> int:
         return self._exchange.passes
 
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Changes how many backward passes add up to one step. Call it between steps."""
         check_passes(passes)
@@ -253,12 +257,15 @@ class _AdasumWrapper(_Wrapper):
     @_compat.runs_step_hooks
     def step(self, closure: Closure | None = None) -> Any:
         """Steps locally, then moves the old weights by the Adasum of the ranks' changes."""
-        weights = [each.detach() for each in self._parameters() if each.requires_grad]
+        self._follow_parameters()
+        trainable = [each for each in self._parameters() if each.requires_grad]
+        weights = [each.detach() for each in trainable]
         before = [weight.clone() for weight in weights]
         loss = self._step_locally(closure)
         if weights:
             changes = [weight.sub_(old) for weight, old in zip(weights, before, strict=True)]
-            call = self._call._replace(name="changes of the weights", grouped=True)
+            labels = [self._parameter_names[each] for each in trainable]
+            call = self._call._replace(name="changes of the weights", grouped=True, labels=labels)
             try:
                 combined = run_compressed(call, changes, self._compression)
             finally:
