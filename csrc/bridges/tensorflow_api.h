@@ -92,6 +92,8 @@ using DeleteFunction = void (*)(void*);
   X(StringView, OpKernelConstruction_GetName, (Construction*)) \
   X(void, OpKernelConstruction_GetAttrInt64, \
     (Construction*, const char*, int64_t*, StatusHandle*)) \
+  X(void, OpKernelConstruction_GetAttrFloat, \
+    (Construction*, const char*, float*, StatusHandle*)) \
   X(void, OpKernelConstruction_GetAttrBool, \
     (Construction*, const char*, unsigned char*, StatusHandle*)) \
   X(void, OpKernelConstruction_GetAttrSize, \

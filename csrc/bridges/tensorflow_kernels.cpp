@@ -26,11 +26,9 @@ class Attributes {
     return value;
   }
 
-  // TensorFlow's own float attributes have only 32 bits.
-  double bits_as_double(const char* name) const {
-    const int64_t bits = integer(name);
-    double value;
-    std::memcpy(&value, &bits, sizeof value);
+  float real(const char* name) const {
+    float value = 0;
+    api.OpKernelConstruction_GetAttrFloat(construction_, name, &value, status_);
     return value;
   }
 
@@ -185,7 +183,6 @@ class GraphOperation final : public Operation {
       request.name += " (iteration " + std::to_string(api.GetIterId(context)) + " of loop " +
                       std::to_string(frame) + ")";
     }
-    if (request.kind == Kind::kAlltoall) take_splits();
     on_done = [this] { finish(); };
   }
 
@@ -193,8 +190,18 @@ class GraphOperation final : public Operation {
     return run_.allocate(index, layout);
   }
 
+  // False if the run has failed.
+  bool prepare() {
+    if (request.kind == Kind::kAlltoall) return take_splits();
+    if (request.kind == Kind::kAllreduce || request.kind == Kind::kBroadcast) return make_outputs();
+    return true;
+  }
+
+  void abandon() { done_(); }
+
+ private:
   // With outputs at hand the engine needn't call back, and may work in place.
-  bool prepare_outputs() {
+  bool make_outputs() {
     request.outputs = request.inputs;
     for (size_t i = 0; i < request.outputs.size(); ++i) {
       Buffer& output = request.outputs[i];
@@ -204,17 +211,20 @@ class GraphOperation final : public Operation {
     return true;
   }
 
-  void abandon() { done_(); }
-
- private:
   // They are the last input, and are empty for equal shares.
-  void take_splits() {
+  bool take_splits() {
     const Buffer& splits = request.inputs.back();
+    if (splits.shape.size() != 1) {
+      run_.fail({Failure::kBadArgument, request.title() + ": splits must be a vector, but has " +
+                                            std::to_string(splits.shape.size()) + " axes."});
+      return false;
+    }
     const auto* first = reinterpret_cast<const int32_t*>(splits.data);
     if (const size_t count = element_count(splits.shape)) {
       request.numbers.emplace(first, first + count);
     }
     request.inputs.pop_back();
+    return true;
   }
 
   void finish() {
@@ -246,8 +256,8 @@ Node* create_collective(Construction* construction, Kind kind) {
   request.name = name_of_node(construction, attributes.flag("ignore_name_scope"));
   request.process_set = attributes.integer("process_set_id");
   request.op = static_cast<ReduceOp>(attributes.integer("reduce_op"));
-  request.prescale = attributes.bits_as_double("prescale_bits");
-  request.postscale = attributes.bits_as_double("postscale_bits");
+  request.prescale = attributes.real("prescale_factor");
+  request.postscale = attributes.real("postscale_factor");
   request.root = attributes.integer("root_rank");
   request.sends_weights = attributes.flag("sends_weights");
   request.labels = attributes.texts("labels");
@@ -275,10 +285,7 @@ Node* create_query(Construction* construction) {
 
 void run_collective(void* node, Context* context, Done* done) {
   const auto operation = std::make_shared<GraphOperation>(*static_cast<Node*>(node), context, done);
-  const Kind kind = operation->request.kind;
-  if ((kind == Kind::kAllreduce || kind == Kind::kBroadcast) && !operation->prepare_outputs()) {
-    return operation->abandon();
-  }
+  if (!operation->prepare()) return operation->abandon();
   world::submit(operation);
 }
 
@@ -287,7 +294,7 @@ void run_count_step(void* node, Context* context) {
   const Run run(context);
   const auto inputs = run.inputs();
   const bool stepped = std::all_of(inputs.begin(), inputs.end(), [](const Buffer& condition) {
-    return condition.bytes() && *condition.data;
+    return condition.bytes() && *reinterpret_cast<const float*>(condition.data) != 0;
   });
   run.set_scalar(DType::kBool, stepped && world::count_step(watch.name, watch.process_set));
 }
@@ -305,7 +312,7 @@ void run_has_changed(void* node, Context* context) {
   const std::lock_guard lock(mutex);
   size_t& last =
       last_seen.try_emplace(std::to_string(watch.process_set) + watch.name, hash).first->second;
-  run.set_scalar<uint8_t>(DType::kUInt8, last != hash);
+  run.set_scalar<float>(DType::kFloat32, last != hash);
   last = hash;
 }
 

@@ -18,7 +18,7 @@ const std::string kTypes =
     "double, complex64, complex128}";
 
 const Specs kCollectiveAttributes = {"process_set_id: int",     "reduce_op: int",
-                                     "prescale_bits: int",      "postscale_bits: int",
+                                     "prescale_factor: float",  "postscale_factor: float",
                                      "root_rank: int",          "sends_weights: bool",
                                      "ignore_name_scope: bool", "per_iteration: bool",
                                      "given_name: string",      "labels: list(string) = []"};
@@ -123,11 +123,11 @@ std::vector<Definition> definitions() {
        create_for<Kind::kAlltoall, false>, create_for<Kind::kAlltoall, true>},
       {"RoundelJoin", {}, {"last_rank: int32"}, {}, scalar_shape, join, join},
       {"RoundelCompareWeights", {"weights: T"}, {}, weights, no_shapes, watch, watch},
-      // Counts a step if every condition holds, and says whether to compare the weights.
-      {"RoundelCountStep", {"conditions: N * uint8"}, {"due: bool"},
+      // Counts a step unless a condition is 0, and says whether to compare the weights.
+      {"RoundelCountStep", {"conditions: N * float"}, {"due: bool"},
        kWatchAttributes + "N: int >= 0", scalar_shape, watch, watch, run_count_step},
       // Whether the weights differ from those that it last saw for this watch.
-      {"RoundelHasChanged", {"weights: T"}, {"changed: uint8"}, weights, scalar_shape, watch, watch,
+      {"RoundelHasChanged", {"weights: T"}, {"changed: float"}, weights, scalar_shape, watch, watch,
        run_has_changed},
       {"RoundelQuery", {}, {"answer: int32"},
        {"question: {'rank', 'local_rank', 'local_size', 'size', 'included', 'index'}",

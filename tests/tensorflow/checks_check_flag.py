@@ -22,6 +22,13 @@ def check_many_gradients_before_the_broadcast_are_one_step():
         train(way, "mended", broadcast_after=1, calls_per_step=4)
 
 
+def check_a_tape_counts_steps_whatever_its_options():
+    for options in [{"groups": 1}, {"compression": hvd.Compression.fp16}, {"op": hvd.Min}]:
+        train("eager", "mended", broadcast_after=1, calls_per_step=4, **options)
+        with pytest.raises(tf.errors.FailedPreconditionError, match="diverged"):
+            train("eager", "apart", **options)
+
+
 def check_a_rank_that_skips_updates_is_caught():
     problem = Problem()
     with pytest.raises(tf.errors.FailedPreconditionError, match="diverged"):

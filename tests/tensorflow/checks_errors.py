@@ -63,13 +63,12 @@ def check_a_name_in_flight():
 
 def check_bad_splits():
     rows = [1.0] * (SIZE + 1)
-    for splits in (None, [1] * (SIZE + 1), [2] * SIZE, [-1] * SIZE):
+    for splits in (None, [1] * (SIZE + 1), [2] * SIZE, [-1] * SIZE, [[1] * SIZE], 1):
         everywhere(errors.InvalidArgumentError, lambda splits=splits: hvd.alltoall(rows, splits))
-    for splits, in_graphs in [([1.0] * SIZE, TypeError), ([[1] * SIZE], ValueError)]:
-        with pytest.raises(errors.InvalidArgumentError, match="splits"):
-            hvd.alltoall(rows, tf.constant(splits))
-        with pytest.raises(in_graphs, match="splits"):
-            in_session(lambda splits=splits: hvd.alltoall(rows, tf.constant(splits)))
+    with pytest.raises(errors.InvalidArgumentError, match="splits"):
+        hvd.alltoall(rows, tf.ones([SIZE]))
+    with pytest.raises(TypeError, match="splits"):
+        in_session(lambda: hvd.alltoall(rows, tf.ones([SIZE])))
 
 
 def check_bad_sets_and_roots():

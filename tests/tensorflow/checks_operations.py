@@ -86,7 +86,10 @@ def check_reduce_ops_and_factors():
                 hvd.allreduce(sent[RANK], op=hvd.Sum, prescale_factor=0.1, postscale_factor=1 / 3),
             ]
         )
-        wanted = sent.mean(0), sent.min(0), sent.max(0), sent.prod(0), sent.sum(0) / 30
+        # As in Horovod, factors have 32 bits, and 10 * 0.7 then truncates to 6.
+        scaled = sent.sum(0) * float(np.float32(0.1)) * float(np.float32(1 / 3))
+        same(mode(lambda: hvd.allreduce(10, prescale_factor=0.7, op=hvd.Sum)), 6 * SIZE)
+        wanted = sent.mean(0), sent.min(0), sent.max(0), sent.prod(0), scaled
         np.testing.assert_allclose(found, wanted, rtol=1e-14)
         same(mode(lambda: hvd.allreduce(tf.constant(-(SIZE + 1) * (RANK == 0)))), -1)
     with pytest.warns(DeprecationWarning):

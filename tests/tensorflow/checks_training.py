@@ -68,7 +68,8 @@ def check_groups_are_operations():
         tape, loss = taped(variables)
         with timeline() as names:
             hvd.DistributedGradientTape(tape, groups=groups).gradient(loss, variables)
-        assert len([name for name in names if "Tape" in name and "stepped" not in name]) == count
+        assert len([name for name in names if "Tape" in name and "vote" not in name]) == count
+        assert groups or not any("vote" in name for name in names), "the watch adds no operation"
 
 
 def check_the_tape_keeps_its_kind():
@@ -202,6 +203,21 @@ def check_marks_for_the_keras_optimizer():
         inner()
         assert [ask(), ask()] == [True, False]
 
+    def differentiate_plainly(variable):
+        tape, loss = taped([variable])
+        return tape.gradient(loss, sources={"only": variable})
+
+    for mode in (lambda build: build(), lambda build: function(build)()):
+        variable, reduce, ask = new_case()
+        plain = partial(differentiate_plainly, variable)
+        for steps, is_marked in [
+            ((reduce, plain, ask), False),
+            ((function(reduce), plain, function(ask)), False),
+            ((reduce, ask, function(ask)), False),
+            ((plain, reduce, ask), True),
+        ]:
+            assert bool(mode(lambda steps=steps: [step() for step in steps])[-1]) == is_marked
+
     variable, reduce, ask = new_case()
     reduce()
     assert in_function(ask) and in_function(ask), "an optimizer's function may be traced twice"
@@ -256,6 +272,40 @@ def check_v1_accumulation():
         session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
         found = [session.run(gradient, {factor: f}) for f in (np.inf, 1, RANK + 1, RANK + 1)]
         assert found == [np.inf, np.inf, RANK + 1, 2 * MEAN_FACTOR]
+
+
+def check_v1_accumulation_waits_also_when_other_variables_are_updated():
+    with tf.Graph().as_default(), v1.Session() as session:
+        copy, master = v1.Variable(0.0), v1.Variable(0.0)
+        optimizer = descent(1.0, backward_passes_per_step=2)()
+        [(gradient, _)] = optimizer.compute_gradients(copy * (RANK + 1), [copy])
+        update = optimizer.apply_gradients([(gradient, master)])
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        for expected in (0, -2 * MEAN_FACTOR):
+            session.run(update)
+            assert session.run(master) == expected
+
+
+def check_a_mismatch_names_the_variable():
+    shapes = {"table": [3], "fine": [1], "odd": [1 + RANK]}
+    weights = [tf.Variable(tf.ones(shape), name=name) for name, shape in shapes.items()]
+
+    def loss(table, fine, odd):
+        return tf.gather(table, 0) + tf.reduce_sum(fine) + tf.reduce_sum(odd)
+
+    def from_tape(weights):
+        with tf.GradientTape() as tape:
+            total = loss(*weights)
+        return hvd.DistributedGradientTape(tape).gradient(total, weights)[-1]
+
+    def from_optimizer(weights):
+        total = partial(loss, *weights)
+        return descent()().compute_gradients(total, weights)[-1][0]
+
+    for exchange in (from_tape, from_optimizer, partial(hvd.broadcast_, root_rank=0)):
+        for mode in (eagerly, in_function):
+            with pytest.raises(tf.errors.FailedPreconditionError, match='"odd:0"'):
+                mode(partial(exchange, weights))
 
 
 def check_v1_local_variables_and_slots():

@@ -8,7 +8,7 @@ HAS_XLA = not tf.__version__.startswith("2.15.")
 WAYS = ["eager", "function", "session", *["compiled"] * HAS_XLA]
 
 
-def train(way, name, steps=3, broadcast_after=None, calls_per_step=1, local=False):
+def train(way, name, steps=3, broadcast_after=None, calls_per_step=1, local=False, **options):
     """The ranks start from different values."""
     if way == "session":
         return _train_in_session(name, steps, broadcast_after, local)
@@ -17,7 +17,7 @@ def train(way, name, steps=3, broadcast_after=None, calls_per_step=1, local=Fals
     def gradient():
         with tf.GradientTape() as tape:
             loss = variable * variable
-        tape = hvd.DistributedGradientTape(tape)
+        tape = hvd.DistributedGradientTape(tape, **options)
         if local:
             tape.register_local_source(variable)
         return tape.gradient(loss, variable)

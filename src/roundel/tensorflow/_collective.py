@@ -3,6 +3,7 @@
 The gradients are Horovod's. Those of allgather and broadcast average, so they aren't the adjoints.
 """
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,10 @@ def run(call: Call, values: Sequence[Any]) -> list[Any]:
     tensors = [v if isinstance(v, tf.Tensor) else tf.convert_to_tensor(v) for v in values]
     if not tensors:
         return []
+    if call.prescale_factor != 1 or call.postscale_factor != 1:
+        # A node's attributes have 32 bits. Like Horovod, all routes round the factors to that.
+        before, after = array("f", [call.prescale_factor, call.postscale_factor])
+        call = call._replace(prescale_factor=before, postscale_factor=after)
     if tf.executing_eagerly():
         route = _eager.run
     elif _compat.tracing_for_xla():

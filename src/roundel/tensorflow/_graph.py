@@ -1,7 +1,6 @@
 """Operations as nodes of a graph, one node each. Ranks pair them by the nodes' names."""
 
 import re
-import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -39,8 +38,11 @@ class Trace:
 
 
 def current_trace() -> Trace:
+    return trace_of(tf.compat.v1.get_default_graph())
+
+
+def trace_of(graph: Any) -> Trace:
     # On the graph itself, because a table elsewhere would keep every graph alive.
-    graph = tf.compat.v1.get_default_graph()
     if not hasattr(graph, "_roundel_trace"):
         graph._roundel_trace = Trace()
     trace: Trace = graph._roundel_trace
@@ -48,22 +50,20 @@ def current_trace() -> Trace:
 
 
 def run(call: Call, tensors: Sequence[Any]) -> list[Any]:
-    is_alltoall = call.kind is Kind.ALLTOALL
-    if is_alltoall:
-        tensors = [tensors[0], _vector(tensors[1])]
     trace = current_trace()
     with tf.control_dependencies(trace.last_join):
         results = getattr(kernels, f"roundel_{call.kind.name.lower()}")(
-            *(tensors if is_alltoall else [tensors]),
+            *(tensors if call.kind is Kind.ALLTOALL else [tensors]),
             process_set_id=call.process_set_id,
             reduce_op=call.op,
-            prescale_bits=_bits(call.prescale_factor),
-            postscale_bits=_bits(call.postscale_factor),
+            prescale_factor=call.prescale_factor,
+            postscale_factor=call.postscale_factor,
             root_rank=call.root_rank,
             sends_weights=call.sends_weights,
             ignore_name_scope=call.ignore_name_scope,
             # Outside tf.function nothing keeps the iterations of a loop from overlapping.
             per_iteration=not tf.compat.v1.executing_eagerly_outside_functions(),
+            labels=list(call.labels),
             given_name=call.name or "",
             name=_node_name(call, tensors[0]),
         )
@@ -84,8 +84,8 @@ def call_of(kind: Kind, node: Any) -> Call:
         name=(name.decode() if isinstance(name, bytes) else name) or None,
         ignore_name_scope=node.get_attr("ignore_name_scope"),
         op=node.get_attr("reduce_op"),
-        prescale_factor=_number(node.get_attr("prescale_bits")),
-        postscale_factor=_number(node.get_attr("postscale_bits")),
+        prescale_factor=node.get_attr("prescale_factor"),
+        postscale_factor=node.get_attr("postscale_factor"),
         root_rank=node.get_attr("root_rank"),
     )
 
@@ -114,17 +114,3 @@ def _node_name(call: Call, tensor: Any) -> str:
         name = f"{name[:LONGEST_NAME]}_{zlib.crc32(name.encode()):x}"
     # TensorFlow numbers repeated names, and only the members of a set may build its operations.
     return f"{name}_set{call.process_set_id}" if call.process_set_id else name
-
-
-def _vector(splits: Any) -> Any:
-    if splits.shape.rank not in (None, 1):
-        raise ValueError(f"alltoall: splits must be a vector, not of the shape {splits.shape}.")
-    return splits
-
-
-def _bits(number: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", number))[0])
-
-
-def _number(bits: int) -> float:
-    return float(struct.unpack("d", struct.pack("q", bits))[0])

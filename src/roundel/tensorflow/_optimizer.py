@@ -77,7 +77,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         weights = [variable for variable in variables if self._reducer.is_watched(variable)]
         with _after(update):
             checked = watch_weights(self._weight_watch, list(map(label_of, weights)), weights)
-        return update if checked is None else tf.group(update, checked)
+        return update if checked is None else tf.group(checked)
 
 
 class _GradientOptimizer(_Wrapper):
@@ -102,13 +102,15 @@ class _GradientOptimizer(_Wrapper):
             applied = self._optimizer.apply_gradients(pairs, *args, **kwargs)
             return self._then_watch(applied, variables)
 
-        keys = set(map(key_of, variables))
-        counters = [passes.counter for known, passes in self._passes.items() if keys & known]
-        if not counters:
+        if not self._passes:
             return update()
+        # Gradients may be applied to other variables than their own, such as master weights.
+        keys = set(map(key_of, variables))
+        matching = [passes for known, passes in self._passes.items() if keys & known]
+        counter = (matching or list(self._passes.values()))[-1].counter
         global_step = args[0] if args else kwargs.get("global_step")
         with tf.control_dependencies(gradients):
-            is_due = tf.equal(counters[-1].read_value(), 0)
+            is_due = tf.equal(counter.read_value(), 0)
         return _either(
             is_due, update, lambda: [] if global_step is None else global_step.assign_add(1)
         )
@@ -254,7 +256,8 @@ def _present(pairs: Pairs) -> tuple[list[Any], list[Any]]:
 
 
 def _after(work: Any) -> Any:
-    return tf.control_dependencies([] if tf.executing_eagerly() else [tf.group(work)])
+    is_done = work is None or tf.executing_eagerly()
+    return tf.control_dependencies([] if is_done else [tf.group(work)])
 
 
 def _either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

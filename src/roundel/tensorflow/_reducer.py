@@ -6,13 +6,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.core.compression import Compressor
+from roundel.core.compression import Compressor, NoneCompressor
 from roundel.core.gradients import Grouping, predivide_factors
+from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, id_of
 from roundel.core.reduction import checked_op
-from roundel.tensorflow._collective import set_size
+from roundel.tensorflow._call import Call
+from roundel.tensorflow._collective import run, set_size
 from roundel.tensorflow._gradients import reduce_gradients
-from roundel.tensorflow._variables import is_variable, key_of
+from roundel.tensorflow._variables import is_variable, key_of, label_of
 
 
 @dataclass
@@ -59,6 +61,10 @@ class Reducer:
             process_set=self.process_set,
             groups=self.grouping.split(variables) if self.grouping.chosen else None,
             sparse_as_dense=self.sparse_as_dense,
+            labels=[
+                label_of(each) if is_variable(each) else f"source {number}"
+                for number, each in enumerate(variables)
+            ],
             device_dense=self.device_dense,
             device_sparse=self.device_sparse,
             ignore_name_scope=ignore_name_scope,
@@ -67,6 +73,25 @@ class Reducer:
             self._scale_local(gradient) if self.is_local(variable) else result
             for (gradient, variable), result in zip(pairs, reduced, strict=True)
         ]
+
+    def reduce_with_vote(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        vote: Any,
+        name: str,
+        ignore_name_scope: bool,
+    ) -> tuple[list[Any], Any]:
+        """Also reduces a float32 or None: at no cost, unless the gradients get special handling."""
+        if self.compression is NoneCompressor and not self.grouping.chosen:
+            *reduced, vote = self.reduce(
+                [*gradients, vote], [*variables, None], name, ignore_name_scope
+            )
+            return reduced, vote
+        if vote is not None:
+            call = Call(Kind.ALLREDUCE, id_of(self.process_set), f"{name}_vote", ignore_name_scope)
+            [vote] = run(call, [vote])
+        return self.reduce(gradients, variables, name, ignore_name_scope), vote
 
     def _scale_local(self, gradient: Any) -> Any:
         if gradient is None or not self.scale_local_gradients:

@@ -8,19 +8,17 @@ import tensorflow as tf
 
 from roundel.core.compression import Compressor
 from roundel.core.gradients import Grouping
-from roundel.core.operations import Kind
-from roundel.core.process_set import ProcessSet, global_process_set, has_peers, id_of
+from roundel.core.process_set import ProcessSet, global_process_set, has_peers
 from roundel.core.reduction import Average
 from roundel.tensorflow import _compat
-from roundel.tensorflow._call import Call
 from roundel.tensorflow._reducer import Reducer
-from roundel.tensorflow._taped import taped
+from roundel.tensorflow._taped import MarkingTape, taped
 from roundel.tensorflow._variables import is_variable, key_of, label_of
-from roundel.tensorflow._watch import watch_before_update
+from roundel.tensorflow._watch import has_changed, watch_before_update
 from roundel.tensorflow.compression import Compression
 
 
-class _DistributedTape:
+class _DistributedTape(MarkingTape):
     """Mixed into the class of a tape. The two share all state but the reducer."""
 
     __slots__ = ("_reducer",)
@@ -68,31 +66,26 @@ class _DistributedTape:
     ) -> list[Any]:
         local = super().gradient(target, sources, output_gradients)  # type: ignore[misc]
         name = "grad" if use_generic_names else "DistributedGradientTape"
-        gradients = self._reducer.reduce(local, sources, name, use_generic_names)
+        reducer = self._reducer
         pairs = [
             (source, gradient)
             for source, gradient in zip(sources, local, strict=True)
             if gradient is not None and is_variable(source)
         ]
-        if pairs and has_peers(self._reducer.process_set):
-            self._mark_and_watch(pairs, f"{name}_stepped", use_generic_names)
-        return gradients
+        if not pairs or not has_peers(reducer.process_set):
+            return reducer.reduce(local, sources, name, use_generic_names)
 
-    def _mark_and_watch(
-        self, pairs: list[tuple[Any, Any]], name: str, ignore_name_scope: bool
-    ) -> None:
-        process_set = self._reducer.process_set
-        variables = taped([variable for variable, _ in pairs], process_set)
-        variables.mark()
-        watched = [pair for pair in pairs if self._reducer.is_watched(pair[0])]
-        watch_before_update(
-            variables.watch,
-            [label_of(variable) for variable, _ in watched],
-            [variable for variable, _ in watched],
-            # Reading a variable that gets sparse updates copies it.
-            [variable for variable, gradient in watched if isinstance(gradient, tf.Tensor)],
-            Call(Kind.ALLREDUCE, id_of(process_set), name, ignore_name_scope),
+        variables = taped([variable for variable, _ in pairs], reducer.process_set)
+        watched = [pair for pair in pairs if reducer.is_watched(pair[0])]
+        # Reading a variable that gets sparse updates copies it.
+        probes = [variable for variable, gradient in watched if isinstance(gradient, tf.Tensor)]
+        gradients, changed = reducer.reduce_with_vote(
+            local, sources, has_changed(variables.watch, probes), name, use_generic_names
         )
+        variables.mark()
+        weights = [variable for variable, _ in watched]
+        watch_before_update(variables.watch, list(map(label_of, weights)), weights, changed)
+        return gradients
 
 
 def DistributedGradientTape(

@@ -7,10 +7,12 @@ reduce their gradients again. Tape and optimizer may each be eager or in any tf.
 - A traced tape sets a flag variable when it runs. Eager code reads the flag, and a trace looks for
   uses of it in its own graph, which finds a call of a function that was traced earlier too.
 - A trace that has read a variable has computed its own gradient, so it ignores marks from outside.
+- A plain tape spends the marks of its sources, because the optimizer may get its gradients next.
 """
 
 import weakref
 from collections.abc import Sequence
+from functools import cache, wraps
 from typing import Any
 
 import tensorflow as tf
@@ -18,8 +20,14 @@ import tensorflow as tf
 from roundel.core.divergence import WeightWatch
 from roundel.core.process_set import ProcessSet, id_of
 from roundel.tensorflow import _compat
-from roundel.tensorflow._graph import current_trace
+from roundel.tensorflow._graph import current_trace, trace_of
 from roundel.tensorflow._variables import key_of
+
+
+class MarkingTape:
+    """The base of tapes that mark their sources."""
+
+    __slots__ = ()
 
 
 class TapedVariables:
@@ -33,6 +41,7 @@ class TapedVariables:
         self._flag_is_spent = False
 
     def mark(self) -> None:
+        _let_plain_tapes_spend_marks()
         if not _in_tf_function():
             self._marked = set(self.keys)
             return
@@ -49,9 +58,10 @@ class TapedVariables:
         graphs = list(_compat.functions_being_traced())
         uses = 0 if self._flag is None else sum(_compat.uses_of(self._flag, g) for g in graphs)
         # Marks are spent per graph, because tf.function may trace the optimizer's call twice.
-        spent = current_trace().spent_marks
-        spent_before = spent.get((id(self), key))
-        spent[id(self), key] = uses
+        tables = [trace_of(graph).spent_marks for graph in graphs]
+        mark = id(self), key
+        spent_before = next((table[mark] for table in tables if mark in table), None)
+        current_trace().spent_marks[mark] = uses
         if uses:
             self._flag_is_spent = True
             return uses != spent_before
@@ -94,6 +104,21 @@ def consume_reduced(variable: Any, process_set: ProcessSet | None = None) -> boo
         if id(variable) in keys and (process_set is None or process_set_id == id_of(process_set))
     ]
     return any(answers)
+
+
+@cache
+def _let_plain_tapes_spend_marks() -> None:
+    """Wraps `tf.GradientTape.gradient`, since TensorFlow offers no other way to hear of a call."""
+    plain = tf.GradientTape.gradient
+
+    @wraps(plain)
+    def gradient(self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, MarkingTape):
+            for source in tf.nest.flatten(sources):
+                consume_reduced(source)
+        return plain(self, target, sources, *args, **kwargs)
+
+    tf.GradientTape.gradient = gradient
 
 
 def _in_tf_function() -> bool:

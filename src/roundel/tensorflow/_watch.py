@@ -6,11 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.core.divergence import WeightWatch
-from roundel.core.operations import Kind
 from roundel.core.process_set import id_of
-from roundel.core.reduction import Max
-from roundel.tensorflow import _collective, _compat, _eager, _xla
-from roundel.tensorflow._call import Call
+from roundel.tensorflow import _compat, _eager, _xla
 from roundel.tensorflow._graph import current_trace
 from roundel.tensorflow._library import kernels
 from roundel.tensorflow._variables import value_of
@@ -24,7 +21,7 @@ LARGEST_WHOLE_PROBE = 4096
 def watch_weights(
     watch: WeightWatch, labels: Sequence[str], weights: Sequence[Any], stepped: Any = None
 ) -> Any:
-    """Counts a step, unless the uint8 `stepped` is 0, and compares the weights if that is due.
+    """Counts a step, unless the float32 `stepped` is 0, and compares the weights if that is due.
 
     In a graph for a Session, the result must be run with the step.
     """
@@ -60,37 +57,35 @@ def watch_weights(
     return tf.cond(due, compare, lambda: tf.constant(False), name="compare_weights")
 
 
+def has_changed(watch: WeightWatch, probes: Sequence[Any]) -> Any:
+    """A float32 that is 1 if some of `probes` have changed since the last call, and otherwise 0.
+
+    None where that can't be told: without probes, and in a compiled function.
+    """
+    if not probes or _compat.tracing_for_xla():
+        return None
+    samples = [
+        value_of(probe) if _size(probe) <= LARGEST_WHOLE_PROBE else tf.reduce_sum(value_of(probe))
+        for probe in sorted(probes, key=_size)[:PROBES]
+    ]
+    return kernels.roundel_has_changed(
+        samples, watch=watch.name, process_set_id=id_of(watch.process_set)
+    )
+
+
 def watch_before_update(
-    watch: WeightWatch,
-    labels: Sequence[str],
-    weights: Sequence[Any],
-    probes: Sequence[Any],
-    call: Call,
+    watch: WeightWatch, labels: Sequence[str], weights: Sequence[Any], changed: Any
 ) -> None:
     """For a tape, which sees no update, and may be asked for gradients many times between two.
 
-    A call counts as a step if, on any rank, some of `probes` have changed since the last call.
-    The ranks settle that in an allreduce like `call`, so that their counts stay equal.
+    `changed` is `has_changed`, reduced over the ranks so that their counts stay equal.
     """
     if _compat.tracing_for_xla():
         counted = current_trace().counted_watches
-        if watch.name not in counted:
-            counted.add(watch.name)
-            watch_weights(watch, labels, weights)
-        return
-    smallest = sorted(probes, key=_size)[:PROBES]
-    samples = [
-        value_of(probe) if _size(probe) <= LARGEST_WHOLE_PROBE else tf.reduce_sum(value_of(probe))
-        for probe in smallest
-    ]
-    if not samples:
-        watch_weights(watch, labels, weights)
-        return
-    changed = kernels.roundel_has_changed(
-        samples, watch=watch.name, process_set_id=call.process_set_id
-    )
-    vote = Call(Kind.ALLREDUCE, call.process_set_id, call.name, call.ignore_name_scope, Max)
-    watch_weights(watch, labels, weights, _collective.run(vote, [changed])[0])
+        if watch.name in counted:
+            return
+        counted.add(watch.name)
+    watch_weights(watch, labels, weights, changed)
 
 
 def _size(variable: Any) -> float:
