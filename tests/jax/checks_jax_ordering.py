@@ -91,6 +91,16 @@ def check_a_mismatch_is_reported_and_the_job_goes_on():
         close(heavy_step(jnp.zeros((128, 128)))[0, 0], MEAN_RANK)
 
 
+def check_a_mismatch_names_the_leaf():
+    tree = {"a": None, "dense": [jnp.ones(SIZE), {"bias": jnp.ones((SIZE, RANK + 1))}]}
+    for operation in rd.allreduce, rd.alltoall, lambda tree: rd.broadcast_parameters(tree, 0):
+        with pytest.raises(rd.HorovodInternalError, match='shapes in "dense/1/bias"'):
+            operation(tree)
+    with pytest.raises(jax.errors.JaxRuntimeError, match='shapes in "dense/1/bias"'):
+        jax.block_until_ready(jax.jit(rd.allreduce)(tree))
+    rd.barrier()
+
+
 def check_a_failure_in_the_queue_is_a_warning_even_if_nobody_reads_the_result():
     failing = jax.jit(lambda x: rd.broadcast(x @ x, SIZE))
     failing(heavy_step(jnp.zeros((128, 128))))
