@@ -286,6 +286,23 @@ def check_v1_accumulation_waits_also_when_other_variables_are_updated():
             assert session.run(master) == expected
 
 
+def check_a_v1_optimizer_may_return_a_value_or_nothing():
+    class Adding(v1.train.Optimizer):
+        def apply_gradients(self, pairs, returns):
+            [(gradient, variable)] = pairs
+            updated = variable.assign_add(gradient)
+            return updated if returns else None
+
+    def apply(variable, returns=True):
+        optimizer = hvd.DistributedOptimizer(Adding(False, "Adding"))
+        return optimizer.apply_gradients([(tf.constant(2.0), variable)], returns)
+
+    assert in_session(lambda: apply(v1.Variable(1.0))) == 3
+    variable = tf.Variable(1.0)
+    tf.function(lambda: apply(variable, returns=False), autograph=False)()
+    assert variable == 3
+
+
 def check_a_mismatch_names_the_variable():
     shapes = {"table": [3], "fine": [1], "odd": [1 + RANK]}
     weights = [tf.Variable(tf.ones(shape), name=name) for name, shape in shapes.items()]

@@ -77,7 +77,10 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         weights = [variable for variable in variables if self._reducer.is_watched(variable)]
         with _after(update):
             checked = watch_weights(self._weight_watch, list(map(label_of, weights)), weights)
-        return update if checked is None else tf.group(checked)
+        if update is None or checked is None:
+            return update
+        with _after(checked):
+            return tf.identity(update) if tf.is_tensor(update) else tf.no_op()
 
 
 class _GradientOptimizer(_Wrapper):
