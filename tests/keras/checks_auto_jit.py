@@ -33,11 +33,17 @@ def a_gpu(visible=True):
         yield
 
 
-def check_auto_leaves_xla_out_of_the_steps_that_may_reduce():
-    class OwnStep(keras.Model):
-        def train_step(self, data):
-            return {}
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        return {}
 
+
+with a_gpu():
+    BEFORE_ANY_OPTIMIZER = compiled(OwnStep(), "sgd")
+
+
+def check_auto_leaves_xla_out_of_the_steps_that_may_reduce():
+    assert not BEFORE_ANY_OPTIMIZER.jit_compile
     for visible in (True, False):
         with a_gpu(visible):
             for name in ("float32", "mixed_float16"):

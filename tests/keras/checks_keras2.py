@@ -123,13 +123,16 @@ def check_a_saved_model_folder_goes_on_distributed():
 
 
 def check_load_model_keeps_an_optimizer_that_custom_objects_made_distributed():
+    class Own(keras.optimizers.legacy.SGD):
+        pass
+
     def summing(**config):
-        return hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(**config), op=hvd.Sum)
+        return hvd.DistributedOptimizer(Own(**config), op=hvd.Sum)
 
     model = compiled(make_model(), summing(learning_rate=1.0))
     with shared_folder() as folder:
         model.save(folder / f"{RANK}.h5")
-        model = hvd.load_model(folder / f"{RANK}.h5", custom_objects={"SGD": summing})
+        model = hvd.load_model(folder / f"{RANK}.h5", custom_objects={"Own": summing})
     model.optimizer.apply_gradients([(tf.fill([2], OWN), model.weights[-1])])
     assert_close(model.get_weights()[-1:], [-TOTAL])
 

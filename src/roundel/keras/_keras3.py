@@ -104,3 +104,8 @@ def _adopt_new_scalers(scaler_class: Any) -> None:
             Keras3Scaler.take_over(self, inner._options)
 
     scaler_class.__init__ = initialize_and_adopt
+
+
+# Before any optimizer exists, since a model may make its own after `compile`, or use a tape.
+if _compat.is_keras3(_compat.keras):
+    _compat.restrict_auto_jit(_compat.keras, _may_be_compiled)

@@ -68,7 +68,7 @@ class TensorFlowBackend(Backend):
 
     def reduce_gradients(self, gradients: Sequence[Any], **options: Any) -> list[Any]:
         # Scopes are numbered, so they differ between ranks whose local layers do.
-        reduce = functools.partial(super().reduce_gradients, ignore_name_scope=True, **options)
+        reduce = functools.partial(_gradients.reduce_gradients, ignore_name_scope=True, **options)
         if tf.executing_eagerly():
             return reduce(gradients)
         if in_v1_graph():  # It has no program order, but is built once and so can count.
