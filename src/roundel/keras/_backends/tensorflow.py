@@ -68,15 +68,17 @@ class TensorFlowBackend(Backend):
 
     def reduce_gradients(self, gradients: Sequence[Any], **options: Any) -> list[Any]:
         # Scopes are numbered, so they differ between ranks whose local layers do.
-        reduce = functools.partial(_gradients.reduce_gradients, ignore_name_scope=True, **options)
+        reduce = functools.partial(
+            super().reduce_gradients, gradients, ignore_name_scope=True, **options
+        )
         if tf.executing_eagerly():
-            return reduce(gradients)
+            return reduce()
         if in_v1_graph():  # It has no program order, but is built once and so can count.
             with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
                 name = tf.compat.v1.get_default_graph().unique_name(options["name"])
-            return reduce(gradients, name=name)
+            return reduce(name=name)
         with tf.control_dependencies([_turn().assign(0, read_value=False)]):
-            reduced = reduce(gradients)
+            reduced = reduce()
         parts = tf.nest.flatten(reduced, expand_composites=True)
         with tf.control_dependencies([part for part in parts if part is not None]):
             _turn().assign(0, read_value=False)
