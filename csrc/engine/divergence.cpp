@@ -50,7 +50,7 @@ std::string describe_divergence(const Match& match, const std::vector<std::strin
   const size_t count = parts[0].numbers.size();
   // Ranks that train different sets of variables have nothing to compare.
   for (const Announcement& part : parts) {
-    if (part.numbers.size() != count) return "";
+    if (part.tensors != parts[0].tensors) return "";
   }
   std::vector<size_t> differing;
   for (size_t i = 0; i < count; ++i) {

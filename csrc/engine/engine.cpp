@@ -30,6 +30,7 @@ Announcement Engine::prepare(Request& request) const {
   // Its name makes a second join from the same rank a duplicate.
   if (request.kind == Kind::kJoin) request.name = "join";
   Announcement announcement;
+  announcement.tensors.assign(request.inputs.begin(), request.inputs.end());
   if (request.kind == Kind::kCompareWeights) {
     for (Buffer& input : request.inputs) {
       input.simplify();
@@ -39,12 +40,17 @@ Announcement Engine::prepare(Request& request) const {
   return announcement;
 }
 
+bool Engine::runs_in_background(const Request& request) const {
+  return request.kind == Kind::kCompareWeights && !config_.check;
+}
+
 // Reserves the name, unless it refuses.
 Status Engine::refusal(Request& request) {
   Status status =
       check_request(request, config_.rank, segment_->size(), matcher_.members(request.process_set));
   if (!status.ok()) return status;
-  if (!closed_.ok()) return closed_;
+  // A rank may have left after its last step, and that must not fail this rank's last step.
+  if (!closed_.ok()) return runs_in_background(request) ? Status{} : closed_;
   if (request.kind == Kind::kCompareWeights) {
     request.name = watches_.comparison_name(request.name, request.process_set);
   }
@@ -66,7 +72,10 @@ Status Engine::refusal(Request& request) {
 void Engine::admit(const OperationPtr& operation, Announcement announcement) {
   Request& request = operation->request;
   if (request.sends_weights) watches_.restart_after_broadcast(request.process_set);
-  if (request.kind == Kind::kCompareWeights && !config_.check) {
+  if (!closed_.ok()) {
+    finish(operation, {});
+    alert_driver();
+  } else if (runs_in_background(request)) {
     // The caller goes on, and an errand waits for the other ranks' checksums in its place.
     last_comparison_ = make_errand(request);
     last_comparison_->request.labels = std::move(request.labels);
@@ -85,10 +94,7 @@ void Engine::announce(const OperationPtr& operation, Announcement announcement) 
   announcement.ticket = ++tickets_;
   announcement.time_ns = now_ns();
   if (request.numbers) announcement.numbers = *request.numbers;
-  if (moves_data(request.kind)) {
-    announcement.tensors.assign(request.inputs.begin(), request.inputs.end());
-    announcement.payload = transport_->payload(request);
-  }
+  if (moves_data(request.kind)) announcement.payload = transport_->payload(request);
   unmatched_.emplace(announcement.ticket, operation);
   backlog_.push_back({encode(announcement), 0, announcement.time_ns + config_.hold_ns});
   pump();

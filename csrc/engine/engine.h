@@ -65,6 +65,7 @@ class Engine {
   static OperationPtr make_errand(const Signature& signature);
   std::string rank_text(int rank) const;
   Announcement prepare(Request& request) const;
+  bool runs_in_background(const Request& request) const;
   Status refusal(Request& request);
   void admit(const OperationPtr& operation, Announcement announcement);
   void announce(const OperationPtr& operation, Announcement announcement);

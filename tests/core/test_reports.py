@@ -7,7 +7,7 @@ from collections import Counter
 import jobs
 
 WATCH = """
-        import numpy as np, roundel.numpy as hvd
+        import numpy as np, pytest, roundel.numpy as hvd
         from roundel.core.buffers import describe_array
         from roundel.core.divergence import WeightWatch
         hvd.init()
@@ -131,3 +131,24 @@ def test_a_rank_may_join_without_ever_using_a_wrapper():
         for _ in range(2): step(hvd.rank())
     """
     assert "have diverged" in jobs.script(2, WATCH + source, flags=["--check"]).stderr
+
+
+def test_a_comparison_after_a_peer_has_left_does_not_fail_the_last_step():
+    source = """
+        step(0)
+        if hvd.rank() == 1:
+            with pytest.raises(hvd.HorovodInternalError):
+                hvd.barrier()
+            assert watch.count_step()
+            watch.compare(["bias"], [describe_array(np.ones(1))])
+    """
+    jobs.succeeded(jobs.script(2, WATCH + source))
+
+
+def test_different_models_are_not_compared():
+    source = """
+        for _ in range(2):
+            if watch.count_step():
+                watch.compare(["bias"], [describe_array(np.ones(1 + hvd.rank()))])
+    """
+    assert jobs.succeeded(jobs.script(2, WATCH + source)).stderr == ""
