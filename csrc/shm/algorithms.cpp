@@ -13,14 +13,16 @@ size_t chunk_bytes(size_t slot_bytes, size_t chunks) {
   return slot_bytes / chunks / kChunkUnit * kChunkUnit;
 }
 
+double final_factor(const Exchange& exchange) {
+  const bool averages = exchange.request.op == ReduceOp::kAverage;
+  return exchange.request.postscale / (averages ? exchange.match.members->size() : 1);
+}
+
 // Reduces the same place of every inbox, in rank order.
 class Reducer {
  public:
   explicit Reducer(const Exchange& exchange)
-      : op_(exchange.request.op),
-        factor_(exchange.request.postscale /
-                (op_ == ReduceOp::kAverage ? exchange.match.members->size() : 1)),
-        operands_(exchange.size()) {}
+      : op_(exchange.request.op), factor_(final_factor(exchange)), operands_(exchange.size()) {}
 
   void reduce(const Inboxes& inboxes, size_t chunk_at, const Stream::Piece& piece, char* out) {
     for (size_t i = 0; i < inboxes.size(); ++i) operands_[i] = inboxes[i] + chunk_at + piece.at;
@@ -65,7 +67,7 @@ class Direct : public Algorithm {
   const double prescale_;
 };
 
-// Reducescatter, and the allreduce of two ranks or few bytes.
+// Reducescatter, and the allreduce of few bytes.
 class DirectReduce : public Direct {
  public:
   explicit DirectReduce(const Exchange& exchange)
@@ -207,14 +209,70 @@ class SplitAllreduce : public Algorithm {
   const size_t width_;
 };
 
+// The allreduce of two ranks. They trade two slots back and forth: each reads a block that the
+// other has left, and overwrites it at once. A cache line then changes cores once per use, not
+// twice.
+class PairAllreduce : public Algorithm {
+ public:
+  explicit PairAllreduce(const Exchange& exchange)
+      : request_(exchange.request),
+        me_(exchange.me),
+        blocks_per_slot_(exchange.slot_bytes / kBlockBytes),
+        factor_(final_factor(exchange)),
+        inputs_(request_.inputs),
+        outputs_(request_.outputs),
+        block_count_(inputs_.window_count(kBlockBytes)),
+        reads_inputs_(request_.prescale == 1 &&
+                      std::all_of(request_.inputs.begin(), request_.inputs.end(), is_plain)) {
+    step_count = inputs_.window_count(blocks_per_slot_ * kBlockBytes) + 1;
+  }
+
+  void run_step(size_t step, const Inboxes& inboxes, char* outbox) override {
+    // The peer has finished with its first slot once it has taken step 0, and now lends it.
+    if (step < 2) slots_[step] = step == 0 ? outbox : const_cast<char*>(inboxes[1 - me_]);
+    for (size_t i = 0; i < blocks_per_slot_; ++i) {
+      const size_t next = step * blocks_per_slot_ + i;
+      char* block = slots_[step % 2] + i * kBlockBytes;
+      if (step > 0 && next - blocks_per_slot_ < block_count_)
+        reduce(next - blocks_per_slot_, block);
+      if (next < block_count_) inputs_.stage(next, kBlockBytes, block, request_.prescale);
+    }
+  }
+
+ private:
+  // Small enough to stay in the first-level cache between the read and the write.
+  static constexpr size_t kBlockBytes = 8192;
+
+  void reduce(size_t block, const char* theirs) {
+    if (!reads_inputs_) inputs_.stage(block, kBlockBytes, mine_, request_.prescale);
+    outputs_.produce(block, kBlockBytes, [&](const Stream::Piece& piece, char* out) {
+      const Buffer& input = request_.inputs[piece.buffer - request_.outputs.data()];
+      const char* operands[2];
+      operands[me_] = reads_inputs_ ? input.data + piece.from : mine_ + piece.at;
+      operands[1 - me_] = theirs + piece.at;
+      best_kernels().reduce(input.dtype, request_.op, operands, 2, out, piece.count(), factor_);
+    });
+  }
+
+  const Request& request_;
+  const size_t me_, blocks_per_slot_;
+  const double factor_;
+  Stream inputs_, outputs_;
+  const size_t block_count_;
+  const bool reads_inputs_;
+  char* slots_[2] = {};
+  alignas(kChunkUnit) char mine_[kBlockBytes];
+};
+
 }  // namespace
 
 std::unique_ptr<Algorithm> plan(const Exchange& exchange) {
   const Request& request = exchange.request;
   if (!reduces(request.kind)) return std::make_unique<DirectCopy>(exchange);
   if (request.op == ReduceOp::kAdasum) return plan_adasum(exchange);
-  if (request.kind == Kind::kAllreduce && exchange.size() > 2 &&
+  if (request.kind == Kind::kAllreduce && exchange.size() > 1 &&
       Stream(request.inputs).bytes() * exchange.size() > kDirectBytes) {
+    if (exchange.size() == 2) return std::make_unique<PairAllreduce>(exchange);
     return std::make_unique<SplitAllreduce>(exchange);
   }
   return std::make_unique<DirectReduce>(exchange);

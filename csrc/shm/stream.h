@@ -9,6 +9,13 @@
 
 namespace roundel {
 
+// Whether a kernel can work on the buffer's own memory.
+inline bool is_plain(const Buffer& buffer) {
+  const size_t alignment = std::min(size_of(buffer.dtype), alignof(std::max_align_t));
+  return buffer.strides.empty() &&
+         (reinterpret_cast<uintptr_t>(buffer.data) & (alignment - 1)) == 0;
+}
+
 class Stream {
  public:
   // Some whole elements of one buffer.
@@ -77,10 +84,7 @@ class Stream {
   void produce(size_t index, size_t width, Compute compute) {
     visit_window(index, width, [&](const Piece& piece) {
       const Buffer& buffer = *piece.buffer;
-      const size_t alignment = std::min(size_of(buffer.dtype), alignof(std::max_align_t));
-      if (buffer.strides.empty() && reinterpret_cast<uintptr_t>(buffer.data) % alignment == 0) {
-        return compute(piece, buffer.data + piece.from);
-      }
+      if (is_plain(buffer)) return compute(piece, buffer.data + piece.from);
       scratch_.resize(std::max(scratch_.size(), piece.bytes));
       compute(piece, scratch_.data());
       buffer.write(piece.from, piece.bytes, scratch_.data());
