@@ -125,3 +125,7 @@ def matches(weights, expected):
     for found, wanted in zip(weights, expected, strict=True):
         close(found, wanted)
     ranks_agree(weights)
+
+
+def descent(rate=0.1, **options):
+    return lambda: hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(rate), **options)
