@@ -71,6 +71,10 @@ Status check_splits(Request& request, int64_t member_count) {
       return error(request, "splits must be 0 or more, and add up to at most the tensor's " +
                                 to_string(rows) + " rows. They are " + to_text(splits) + ".");
     }
+    if (split > INT32_MAX) {
+      return error(request, "received splits are int32, so " + to_string(split) +
+                                " rows can't go to one rank. Reshape the tensor into longer rows.");
+    }
     rows_left -= split;
   }
   return {};

@@ -70,6 +70,7 @@ def check_bad_arguments_fail_at_once_on_their_own_rank():
         ("one entry for each", hvd.alltoall, ones, {"splits": [1] * (SIZE + 1)}),
         ("add up to at most", hvd.alltoall, ones, {"splits": [2] * SIZE}),
         ("add up to at most", hvd.alltoall, ones, {"splits": [2**62] * SIZE}),
+        ("longer rows", hvd.alltoall, np.broadcast_to(np.int8(1), SIZE * 2**31), {}),
         ("0 or more", hvd.alltoall, ones, {"splits": [-1] * SIZE}),
         ("whole number", hvd.alltoall, ones, {"splits": [0.5] * SIZE}),
         ("whole number", hvd.alltoall, ones, {"splits": [2**70] * SIZE}),

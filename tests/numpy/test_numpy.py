@@ -39,8 +39,8 @@ def test_tensors_over_2_gib():
         gathered = hvd.allgather(mine[: count if hvd.rank() else 5])
         assert len(gathered) == count + 5 and has(gathered[5:], 2, 10, 20)
         del gathered
-        rows, _ = hvd.alltoall(mine, [count, 0] if hvd.rank() else [0, count])
-        assert has(rows, 2 - hvd.rank(), 10, 20)
+        rows, _ = hvd.alltoall(mine[None], [1, 0] if hvd.rank() else [0, 1])
+        assert has(rows[0], 2 - hvd.rank(), 10, 20)
         del rows
         assert hvd.reducescatter(mine, op=hvd.Sum)[-1] == (40 if hvd.rank() else 3)
         assert has(hvd.allreduce_(mine, op=hvd.Sum), 3, 20, 40)
