@@ -26,9 +26,8 @@ constexpr int64_t kWaitSliceNs = 50 * kMillisecond;
 constexpr size_t kHugePage = 2 << 20;
 
 [[noreturn]] void raise(const Status& status) {
-  nb::object type = status.failure == Failure::kBadArgument ? nb::borrow(PyExc_ValueError)
-                    : status.failure == Failure::kNotImplemented
-                        ? nb::borrow(PyExc_NotImplementedError)
+  nb::object type = status.failure == Failure::kBadArgument
+                        ? nb::borrow(PyExc_ValueError)
                         : nb::module_::import_("roundel.core.errors").attr("HorovodInternalError");
   const std::string& text = status.message;
   nb::object error = type(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")));
@@ -259,7 +258,6 @@ NB_MODULE(_native, module) {
   for (int code = 0; code < kDTypeCount; ++code) dtypes[name_of(static_cast<DType>(code))] = code;
   module.attr("DTYPES") = dtypes;
   module.attr("NOT_INITIALIZED") = world::not_initialized().message;
-  module.attr("INSTRUCTION_SET") = best_kernels().instruction_set;
 
   nb::enum_<Kind>(module, "Kind")
       .value("ALLREDUCE", Kind::kAllreduce)
@@ -278,7 +276,6 @@ NB_MODULE(_native, module) {
       .value("BAD_ARGUMENT", Failure::kBadArgument)
       .value("PRECONDITION", Failure::kPrecondition)
       .value("UNSUPPORTED_OP", Failure::kUnsupportedOp)
-      .value("NOT_IMPLEMENTED", Failure::kNotImplemented)
       .value("JOB_ENDED", Failure::kJobEnded);
 
   nb::class_<PythonOperation>(module, "Operation")

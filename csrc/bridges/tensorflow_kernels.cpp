@@ -105,8 +105,6 @@ Code code_of(Failure failure) {
       return Code::kFailedPrecondition;
     case Failure::kUnsupportedOp:
       return Code::kAborted;
-    case Failure::kNotImplemented:
-      return Code::kUnimplemented;
     default:
       return Code::kUnknown;
   }

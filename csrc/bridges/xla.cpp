@@ -246,8 +246,6 @@ ffi::Code code_of(Failure failure) {
       return ffi::Code::kFailedPrecondition;
     case Failure::kUnsupportedOp:
       return ffi::Code::kAborted;
-    case Failure::kNotImplemented:
-      return ffi::Code::kUnimplemented;
     default:
       return ffi::Code::kUnknown;
   }

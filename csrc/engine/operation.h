@@ -35,11 +35,10 @@ inline bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind
 // Each binding turns these into the exception types that Horovod's scripts expect.
 enum class Failure : uint8_t {
   kNone,
-  kBadArgument,     // ValueError; TensorFlow's InvalidArgumentError
-  kPrecondition,    // Mismatch, join, no init. HorovodInternalError; FailedPreconditionError
-  kUnsupportedOp,   // A reducescatter that doesn't add. HorovodInternalError; AbortedError
-  kNotImplemented,  // NotImplementedError; UnimplementedError
-  kJobEnded,        // Shutdown, or a peer is gone. HorovodInternalError; UnknownError
+  kBadArgument,    // ValueError; TensorFlow's InvalidArgumentError
+  kPrecondition,   // Mismatch, join, no init. HorovodInternalError; FailedPreconditionError
+  kUnsupportedOp,  // A reducescatter that doesn't add. HorovodInternalError; AbortedError
+  kJobEnded,       // Shutdown, or a peer is gone. HorovodInternalError; UnknownError
 };
 
 struct Status {

@@ -44,7 +44,6 @@ struct DotProducts {
 // Every instruction set gives the same bits, and so does every floating-point mode of the caller.
 // All pointers are aligned to their element, and `out` may be one of the inputs.
 struct Kernels {
-  const char* instruction_set;
   // out = (inputs[0] op inputs[1] op ...) * factor, from left to right. Average and Adasum add.
   void (*reduce)(DType dtype, ReduceOp op, const char* const* inputs, size_t input_count, char* out,
                  size_t count, double factor);

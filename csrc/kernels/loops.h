@@ -233,9 +233,5 @@ void blend(DType dtype, const char* a, double a_factor, const char* b, double b_
   });
 }
 
-constexpr Kernels kernels_named(const char* instruction_set) {
-  return {instruction_set, reduce, add_dot_products, blend};
-}
-
 }  // namespace
 }  // namespace roundel

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 DTYPES: dict[str, int]
 NOT_INITIALIZED: str
-INSTRUCTION_SET: str
 
 class Kind(enum.Enum):
     ALLREDUCE = 0
@@ -27,8 +26,7 @@ class Failure(enum.Enum):
     BAD_ARGUMENT = 1
     PRECONDITION = 2
     UNSUPPORTED_OP = 3
-    NOT_IMPLEMENTED = 4
-    JOB_ENDED = 5
+    JOB_ENDED = 4
 
 class Operation:
     def done(self) -> bool: ...

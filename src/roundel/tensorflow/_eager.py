@@ -26,7 +26,6 @@ _ERRORS = {
     Failure.BAD_ARGUMENT: tf.errors.InvalidArgumentError,
     Failure.PRECONDITION: tf.errors.FailedPreconditionError,
     Failure.UNSUPPORTED_OP: tf.errors.AbortedError,
-    Failure.NOT_IMPLEMENTED: tf.errors.UnimplementedError,
     Failure.JOB_ENDED: tf.errors.UnknownError,
 }
 
