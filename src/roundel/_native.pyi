@@ -20,6 +20,13 @@ class Kind(enum.Enum):
     COMPARE_WEIGHTS = 8
     ADD_PROCESS_SET = 9
     REMOVE_PROCESS_SET = 10
+    SHARE = 11
+
+# Who moves an operation's bytes. csrc/engine/operation.h explains each.
+class Route(enum.Enum):
+    HOST = 0
+    TORCH = 1
+    STREAM = 2
 
 # The `failure` attribute of each exception that the engine raises.
 class Failure(enum.Enum):
@@ -36,16 +43,51 @@ class Operation:
     def received_splits(self) -> list[int]: ...
     @property
     def value(self) -> int: ...
+    @property
+    def shared(self) -> list[tuple[list[int], bytes]]: ...
+
+# A collective among one rank of each host. csrc/hosts/mailbox.h explains the fields.
+class Parcel:
+    kind: Kind
+    ranks: list[int]
+    root: int
+    dtype: str
+    data: NDArray[np.uint8]
+    counts: list[int]
+    received: NDArray[np.uint8]
+    received_counts: list[int]
+    def finish(self) -> None: ...
+
+# Operations on tensors that stay on their devices. csrc/hosts/mailbox.h explains the fields.
+class DeviceBatch:
+    route: Route
+    kind: Kind
+    ranks: list[int]
+    op: int
+    prescale: float
+    postscale: float
+    root: int
+    tokens: list[int]
+    inputs: list[tuple[str, list[int], int]]  # The dtype, the shape and the address.
+    outputs: list[tuple[str, list[int], int]]
+    rows: list[list[int]]
+    def finish(self) -> None: ...
+
+def tree_parent(host: int) -> int | None: ...
+def tree_children(host: int, host_count: int) -> list[int]: ...
 
 class Engine:
     def __init__(
         self,
         *,
         rank: int,
-        size: int,
-        host: str,
+        hosts: Sequence[str],
+        host_of: Sequence[int],
         cores: int,
         segment_fd: int,
+        parent_fd: int | None,
+        child_fds: Sequence[int],
+        fusion_bytes: int,
         start_timeout_s: float,
         hold_s: float,
         stall_warning_s: float,
@@ -67,6 +109,8 @@ class Engine:
         postscale: float,
         numbers: Sequence[int] | None,
         on_device: bool,
+        route: Route,
+        token: int,
         sends_weights: bool,
         labels: Sequence[str],
         origin: str,
@@ -77,5 +121,7 @@ class Engine:
     def start_timeline(self, path: bytes, mark_cycles: bool) -> None: ...
     def stop_timeline(self) -> None: ...
     def serve_bridges(self, local_rank: int, local_size: int) -> None: ...
+    def take_mail(self) -> Parcel | DeviceBatch | None: ...
     def fail(self, reason: str) -> None: ...
+    def failure(self) -> str | None: ...
     def shutdown(self) -> None: ...

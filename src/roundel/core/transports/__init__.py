@@ -1,0 +1,1 @@
+"""The engines that move bytes between hosts and between devices."""
