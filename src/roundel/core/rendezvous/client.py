@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import roundel
 from roundel.cluster.topology import cap_by_quota
@@ -70,6 +71,16 @@ class Membership:
     host: str
     cores: int
     segment_fd: int
+    hosts: tuple[str, ...]
+    host_of: tuple[int, ...]
+    parent_fd: int | None
+    child_fds: tuple[int, ...]
+    address: str
+    launcher: str | None
+    launcher_ranks: tuple[int, ...]
+    launcher_size: int
+    launcher_local_rank: int
+    launcher_local_size: int
     _link: _Link = field(repr=False)
 
     def close(self) -> None:
@@ -81,12 +92,17 @@ class Membership:
 
 
 def connect(
-    members: Sequence[int] | None, timeout_s: float, environ: Mapping[str, str] = os.environ
+    members: Sequence[int] | None,
+    timeout_s: float,
+    environ: Mapping[str, str] = os.environ,
+    comm: Any = None,
 ) -> Membership:
     """Waits until all `members` have called it with the same list; a `timeout_s` of 0 means never.
 
     `members` are launcher ranks, in the order of their new ranks. None means the whole job.
     """
+    if comm is not None:
+        raise NotImplementedError("init: a communicator can't form a world yet.")
     variables = Variables(environ)
     address = variables.text("RENDEZVOUS")
     if address is None:
@@ -118,6 +134,16 @@ def connect(
         host=socket.gethostname(),
         cores=cores,
         segment_fd=link.fds[0],
+        hosts=(socket.gethostname(),),
+        host_of=(0,) * len(world),
+        parent_fd=None,
+        child_fds=(),
+        address="127.0.0.1",
+        launcher=None if address is None else "roundel",
+        launcher_ranks=world,
+        launcher_size=size,
+        launcher_local_rank=rank,
+        launcher_local_size=size,
         _link=link,
     )
 

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import roundel
@@ -41,7 +42,7 @@ class _Peer:
 class Server:
     """Forms worlds out of the `size` ranks of one host, on a thread of its own, until `close`."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, addresses: Sequence[str] = ()) -> None:
         if not 1 <= size <= MAX_RANKS:
             raise ValueError(f"A host runs from 1 to {MAX_RANKS} ranks, not {size}.")
         self._size = size
