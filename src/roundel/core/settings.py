@@ -79,6 +79,11 @@ class Settings:
     log_level: str
     log_hides_time: bool
     check: bool
+    fusion_bytes: int
+    transport: str | None  # "mpi" or "gloo", if the user or the launcher has chosen.
+    mpi_threads_disabled: bool
+    gloo_timeout_s: float
+    gloo_interfaces: tuple[str, ...]
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -99,4 +104,20 @@ class Settings:
             log_level=variables.choice("LOG_LEVEL", LOG_LEVELS, "WARNING"),
             log_hides_time=variables.switch("LOG_HIDE_TIME"),
             check=variables.switch("CHECK"),
+            fusion_bytes=variables.integer("FUSION_THRESHOLD", 128 << 20),
+            transport=_transport(variables),
+            mpi_threads_disabled=variables.switch("MPI_THREADS_DISABLE"),
+            gloo_timeout_s=variables.number("GLOO_TIMEOUT_SECONDS", 30),
+            gloo_interfaces=tuple((variables.text("GLOO_IFACE") or "").replace(",", " ").split()),
         )
+
+
+def _transport(variables: Variables) -> str | None:
+    """The controller is Roundel's own, so that variable only stands in for the first."""
+    if (variables.text("CPU_OPERATIONS") or "").upper() == "CCL":
+        raise variables.error(
+            "CPU_OPERATIONS", "MPI or GLOO (oneCCL serves XPU tensors only, and needs no setting)"
+        )
+    names = [name for name in ("CPU_OPERATIONS", "CONTROLLER") if variables.text(name)]
+    asked = [variables.choice(name, ("MPI", "GLOO"), "").lower() for name in names]
+    return asked[0] if asked else None
