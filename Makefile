@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 # A pytest marker expression.
-SELECT ?= not slow
+SELECT ?= not slow and not cluster
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 

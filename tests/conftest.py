@@ -1,4 +1,4 @@
-"""Chooses the tests that fit this environment, and allows no skips but those for a GPU."""
+"""Offers the lab, chooses the tests that fit this environment, and allows skips only for a GPU."""
 
 import importlib.metadata
 
@@ -12,7 +12,20 @@ def _unfit_marker():
     return "newest" if is_old else "oldest"
 
 
+@pytest.fixture(scope="session")
+def lab():
+    """A private cluster, which docs/development.md describes."""
+    from lab import Lab
+
+    with Lab() as cluster:
+        yield cluster
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker("cluster")
     unfit = _unfit_marker()
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
     items[:] = [item for item in items if not item.get_closest_marker(unfit)]

@@ -5,6 +5,13 @@ functions called `check_*`, which every rank runs in order, and a test module tu
 
     test_torch = jobs.checks(__file__, "checks_ops.py", "checks_optimizer.py", sizes=[2, 3])
 
+Named layouts each get a job, with their own options for `run`:
+
+    test_hosts = jobs.checks(__file__, "checks_ops.py", layouts={
+        "pretend": dict(hosts=[2, 1], flags=["--gloo"]),
+        "real": dict(hosts=[2] * 8, lab=True, mpi="openmpi", marks=pytest.mark.slow),
+    })
+
 A file calls `hvd.init()` as it is imported. A check leaves the world as it found it.
 """
 
@@ -18,34 +25,79 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from lab import finish
+from lab import mpi as mpi_variables
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 
+# Arguments: a host name for each rank, and then the command.
+PRETEND = """
+rank=${HOROVOD_RANK:-${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${RANK:?no launcher gave a rank}}}}
+export ROUNDEL_PRETEND_HOST="$(shift "$rank"; echo "$1")"
+shift "$0"
+exec "$@"
+"""
 
-def run(size, *arguments, flags=(), env=None, timeout=120, cwd=None):
-    """Runs `python ARGUMENTS` on `size` ranks, and returns the launcher's CompletedProcess."""
-    command = [sys.executable, "-m", "roundel", "run", "-np", size, *flags, sys.executable]
+
+def run(
+    size,
+    *arguments,
+    flags=(),
+    env=None,
+    timeout=120,
+    cwd=None,
+    hosts=None,
+    lab=None,
+    mpi=None,
+    launcher=None,
+):
+    """Runs `python ARGUMENTS` on `size` ranks, and returns the launcher's CompletedProcess.
+
+    hosts: the ranks on each host, as in [2, 1], or each rank's host, as in ["a", "b", "a"].
+        They are pretend hosts on this machine, unless `lab` is given.
+    lab: the fixture. The job starts on its head, and `hosts` counts ranks on n1, n2 and so on.
+    mpi: "mpich" or "openmpi", to put that one on the PATH and under mpi4py.
+    launcher: a command in place of `roundel run -np SIZE`, such as ["mpiexec", "-n", 3].
+    """
+    python = [sys.executable]
+    if hosts and len(_names_by_rank(hosts)) != size:
+        raise ValueError(f"hosts={hosts} does not have {size} ranks")
+    if hosts and lab:
+        if launcher or isinstance(hosts[0], str):
+            raise ValueError("In the lab, `hosts` takes counts, and is for `roundel run` alone")
+        slots = ",".join(f"{lab.hosts[index]}:{count}" for index, count in enumerate(hosts))
+        flags = ["-H", slots, *flags]
+    elif hosts:
+        python = ["sh", "-c", PRETEND, size, *_names_by_rank(hosts), *python]
+    launcher = launcher or [sys.executable, "-m", "roundel", "run", "-np", size]
+    command = [str(word) for word in (*launcher, *flags, *python, *arguments)]
+
     path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
-    environ = {**os.environ, "PYTHONPATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", **(env or {})}
-    with subprocess.Popen(
-        [str(word) for word in (*command, *arguments)],
-        env=environ,
-        cwd=cwd,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-    ) as launcher:
-        try:
-            stdout, stderr = launcher.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            launcher.terminate()
-            stdout, stderr = launcher.communicate()
-            pytest.fail(f"The job took over {timeout} s.\n{stdout[-4000:]}\n{stderr[-8000:]}")
-        finally:
-            launcher.kill()
-    return subprocess.CompletedProcess(command, launcher.returncode, stdout, stderr)
+    selected = mpi_variables(mpi) if mpi else {}
+    env = {"PYTHONPATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", **selected, **(env or {})}
+    if lab:
+        process = lab.popen(command, env=env, cwd=cwd)
+    else:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **env},
+            cwd=cwd,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+    try:
+        return finish(process, timeout)
+    except TimeoutError as late:
+        pytest.fail(str(late))
+
+
+def _names_by_rank(hosts):
+    if isinstance(hosts[0], str):
+        return list(hosts)
+    return [f"host{index}" for index, count in enumerate(hosts) for _ in range(count)]
 
 
 def script(size, source, **options):
@@ -62,8 +114,21 @@ def succeeded(job):
     return job
 
 
-def checks(beside, *files, sizes=(2,), slow_sizes=(), timeout=280, **options):
-    """One test per check and size. Those in `slow_sizes` are left out of `make test`."""
+def checks(beside, *files, sizes=None, slow_sizes=(), layouts=None, timeout=280, **options):
+    """One test per check and layout. A size is short for a layout; `slow_sizes` are marked slow.
+
+    A layout has `marks`, `size` unless `hosts` implies it, and options that override `options`.
+    `lab=True` stands for the fixture, and marks the tests `cluster`.
+    """
+    if sizes is None:
+        hosts = options.get("hosts")
+        sizes = [] if layouts else [len(_names_by_rank(hosts)) if hosts else 2]
+    layouts = {
+        **{str(size): {"size": size} for size in sizes},
+        **{str(size): {"size": size, "marks": pytest.mark.slow} for size in slow_sizes},
+        **(layouts or {}),
+    }
+    layouts = {name: {"timeout": timeout, **options, **own} for name, own in layouts.items()}
     paths = [Path(beside).parent / file for file in files]
     names = [
         f"{path}::{node.name}"
@@ -74,32 +139,41 @@ def checks(beside, *files, sizes=(2,), slow_sizes=(), timeout=280, **options):
     outcomes = {}
 
     @pytest.mark.parametrize("check", names, ids=lambda name: name.split("::check_")[1])
-    @pytest.mark.parametrize(
-        "size", [*sizes, *(pytest.param(size, marks=pytest.mark.slow) for size in slow_sizes)]
-    )
-    @pytest.mark.timeout(timeout + 20)
-    def test(request, size, check):
-        if (size, check) not in outcomes:
+    @pytest.mark.parametrize("layout", [_parameter(*item) for item in layouts.items()])
+    def test(request, layout, check):
+        if (layout, check) not in outcomes:
             selected = [
                 item.callspec.params["check"]
                 for item in request.session.items
-                if getattr(item, "function", None) is test and item.callspec.params["size"] == size
+                if getattr(item, "function", None) is test
+                and item.callspec.params["layout"] == layout
             ]
-            remaining = [name for name in selected if (size, name) not in outcomes]
-            for name, failure in _run_checks(size, remaining, timeout, options).items():
-                outcomes[size, name] = failure
-        if outcomes[size, check]:
-            pytest.fail(outcomes[size, check], pytrace=False)
+            remaining = [name for name in selected if (layout, name) not in outcomes]
+            for name, failure in _run_checks(request, remaining, **layouts[layout]).items():
+                outcomes[layout, name] = failure
+        if outcomes[layout, check]:
+            pytest.fail(outcomes[layout, check], pytrace=False)
 
     return test
 
 
-def _run_checks(size, names, timeout, options):
+def _parameter(name, layout):
+    marks = layout.pop("marks", [])
+    marks = [*marks] if isinstance(marks, list | tuple) else [marks]
+    marks.append(pytest.mark.timeout(layout["timeout"] + 20))
+    if layout.get("lab"):
+        marks.append(pytest.mark.cluster)
+    return pytest.param(name, marks=marks)
+
+
+def _run_checks(request, names, size=None, lab=False, **options):
     """Maps each check that was reached to its failure, or to None. The first failure ends a job."""
+    size = size or len(_names_by_rank(options["hosts"]))
+    lab = request.getfixturevalue("lab") if lab else None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "checks.json").write_text(json.dumps(names))
         try:
-            job = run(size, SUPPORT / "run_checks.py", folder, timeout=timeout, **options)
+            job = run(size, SUPPORT / "run_checks.py", folder, lab=lab, **options)
             failure = f"{job.stdout[-4000:]}\n{job.stderr[-12000:]}" if job.returncode else None
         except pytest.fail.Exception as timed_out:
             failure = str(timed_out)

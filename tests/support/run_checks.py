@@ -3,11 +3,11 @@
 import faulthandler
 import importlib.util
 import json
-import os
 import signal
 import sys
 from pathlib import Path
 
+from roundel.core.basics import rank
 from roundel.core.operations import barrier
 
 
@@ -25,7 +25,7 @@ def main(folder):
     faulthandler.register(signal.SIGTERM, chain=True)
     checks = [name.split("::") for name in json.loads((folder / "checks.json").read_text())]
     modules = {path: load(Path(path)) for path in dict.fromkeys(path for path, _ in checks)}
-    with (folder / f"passed.{os.environ['HOROVOD_RANK']}").open("wb", buffering=0) as passed:
+    with (folder / f"passed.{rank()}").open("wb", buffering=0) as passed:
         for path, name in checks:
             getattr(modules[path], name)()
             barrier()
