@@ -53,7 +53,8 @@ def mpi(name):
         "MPI4PY_LIBMPI": f"{prefix}/lib/libmpi.so.40",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
+        "OMPI_MCA_btl_tcp_if_exclude": "lo,docker0",  # It hangs on an address that all hosts have.
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "PMIX_MCA_psec": "native",
     }
