@@ -4,6 +4,7 @@ Import the binding of your framework, such as `roundel.torch`. This module loads
 """
 
 from roundel._shard import shard
+from roundel.core.device import device
 
-__all__ = ["shard"]
+__all__ = ["device", "shard"]
 __version__ = "0.1.0"

@@ -23,74 +23,117 @@ def _log_level(text: str) -> str:
 
 @dataclass(frozen=True)
 class Value:
-    """A flag with a value. One without `help` is accepted for Horovod's sake, and has no effect."""
+    """A flag with a value, and its `key` in a configuration file.
+
+    One without `help` is accepted for Horovod's sake, and has no effect.
+    """
 
     flag: str
     variable: str
+    key: str | None
     convert: Callable[[str], object]
     help: str = argparse.SUPPRESS
 
 
 @dataclass(frozen=True)
 class Switch:
-    """The flags in `on` set the variable to 1, and those in `off` to 0."""
+    """The flags in `on` set the variable to 1, and those in `off` to 0.
+
+    `key: true` in a configuration file means `on`, or `off` if the key is `inverted`.
+    """
 
     on: str
     off: str
     variable: str
+    key: str
     help: str = argparse.SUPPRESS
+    inverted: bool = False
+
+
+def _autotune(name: str, convert: Callable[[str], object]) -> Value:
+    flag = "--autotune-" + name.replace("_", "-")
+    return Value(flag, f"AUTOTUNE_{name.upper()}", f"autotune.{name}", convert)
+
+
+def _plain_switch(name: str, key: str, help: str = argparse.SUPPRESS) -> Switch:
+    return Switch(f"--{name}", f"--no-{name}", name.upper().replace("-", "_"), key, help)
 
 
 VALUES = (
-    Value("--start-timeout", "START_TIMEOUT", _AMOUNT, "seconds that init waits for other ranks"),
-    Value("--cycle-time-ms", "CYCLE_TIME", _AMOUNT, "hold operations this long, to batch them"),
-    Value("--timeline-filename", "TIMELINE", str, "write a timeline to this file"),
+    Value("--start-timeout", "START_TIMEOUT", None, _AMOUNT, "seconds to wait for ranks to start"),
+    Value(
+        "--cycle-time-ms",
+        "CYCLE_TIME",
+        "params.cycle_time_ms",
+        _AMOUNT,
+        "hold operations this long, to batch them",
+    ),
+    Value(
+        "--fusion-threshold-mb",
+        "FUSION_THRESHOLD",
+        "params.fusion_threshold_mb",
+        _mebibytes,
+        "fuse allreduces of device tensors up to this size",
+    ),
+    Value(
+        "--timeline-filename", "TIMELINE", "timeline.filename", str, "write a timeline to this file"
+    ),
     Value(
         "--stall-check-warning-time-seconds",
         "STALL_CHECK_TIME_SECONDS",
+        "stall_check.warning_time_seconds",
         _AMOUNT,
         "warn when ranks have waited this long for others",
     ),
     Value(
         "--stall-check-shutdown-time-seconds",
         "STALL_SHUTDOWN_TIME_SECONDS",
+        "stall_check.shutdown_time_seconds",
         _AMOUNT,
         "fail when ranks have waited this long for others",
     ),
-    Value("--log-level", "LOG_LEVEL", _log_level, ", ".join(LOG_LEVELS)),
-    Value("--fusion-threshold-mb", "FUSION_THRESHOLD", _mebibytes),
-    Value("--cache-capacity", "CACHE_CAPACITY", _COUNT),
-    Value("--autotune-log-file", "AUTOTUNE_LOG", str),
-    Value("--autotune-warmup-samples", "AUTOTUNE_WARMUP_SAMPLES", _COUNT),
-    Value("--autotune-steps-per-sample", "AUTOTUNE_STEPS_PER_SAMPLE", _COUNT),
-    Value("--autotune-bayes-opt-max-samples", "AUTOTUNE_BAYES_OPT_MAX_SAMPLES", _COUNT),
+    Value("--log-level", "LOG_LEVEL", "logging.level", _log_level, ", ".join(LOG_LEVELS)),
     Value(
-        "--autotune-gaussian-process-noise", "AUTOTUNE_GAUSSIAN_PROCESS_NOISE", number(float, 0, 1)
+        "--gloo-timeout-seconds",
+        "GLOO_TIMEOUT_SECONDS",
+        "library_options.gloo_timeout_seconds",
+        _AMOUNT,
     ),
-    Value("--num-nccl-streams", "NUM_NCCL_STREAMS", _COUNT),
-    Value("--thread-affinity", "THREAD_AFFINITY", str),
-    Value("--gloo-timeout-seconds", "GLOO_TIMEOUT_SECONDS", _AMOUNT),
+    Value("--num-nccl-streams", "NUM_NCCL_STREAMS", "library_options.num_nccl_streams", _COUNT),
+    Value("--thread-affinity", "THREAD_AFFINITY", "library_options.thread_affinity", str),
+    Value("--cache-capacity", "CACHE_CAPACITY", "params.cache_capacity", _COUNT),
+    Value("--autotune-log-file", "AUTOTUNE_LOG", "autotune.log_file", str),
+    _autotune("warmup_samples", _COUNT),
+    _autotune("steps_per_sample", _COUNT),
+    _autotune("bayes_opt_max_samples", _COUNT),
+    _autotune("gaussian_process_noise", number(float, 0, 1)),
 )
 
 SWITCHES = (
-    Switch(
-        "--timeline-mark-cycles",
-        "--no-timeline-mark-cycles",
-        "TIMELINE_MARK_CYCLES",
-        "mark the engine's rounds in the timeline",
+    _plain_switch(
+        "timeline-mark-cycles", "timeline.mark_cycles", "mark the engine's rounds in the timeline"
     ),
-    Switch("--no-stall-check", "--stall-check", "STALL_CHECK_DISABLE", "don't look for stalls"),
+    Switch(
+        "--no-stall-check",
+        "--stall-check",
+        "STALL_CHECK_DISABLE",
+        "stall_check.enabled",
+        "don't look for stalls",
+        inverted=True,
+    ),
     Switch(
         "--log-without-timestamp --log-hide-timestamp",
         "--log-with-timestamp --no-log-hide-timestamp",
         "LOG_HIDE_TIME",
+        "logging.with_timestamp",
         "leave the time out of log lines",
+        inverted=True,
     ),
-    Switch("--hierarchical-allreduce", "--no-hierarchical-allreduce", "HIERARCHICAL_ALLREDUCE"),
-    Switch("--hierarchical-allgather", "--no-hierarchical-allgather", "HIERARCHICAL_ALLGATHER"),
-    Switch("--torus-allreduce", "--no-torus-allreduce", "TORUS_ALLREDUCE"),
-    Switch("--autotune", "--no-autotune", "AUTOTUNE"),
-    Switch("--mpi-threads-disable", "--no-mpi-threads-disable", "MPI_THREADS_DISABLE"),
+    _plain_switch("hierarchical-allreduce", "params.hierarchical_allreduce"),
+    _plain_switch("hierarchical-allgather", "params.hierarchical_allgather"),
+    _plain_switch("torus-allreduce", "params.torus_allreduce"),
+    _plain_switch("autotune", "autotune.enabled"),
+    _plain_switch("mpi-threads-disable", "library_options.mpi_threads_disable"),
 )
 
 

@@ -19,8 +19,8 @@ def read_cores(cpus: Iterable[int] | None = None, root: Path = Path("/")) -> lis
     siblings: dict[tuple[int, str], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0) if cpus is None else cpus):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        socket = _read(folder / "physical_package_id")
-        core = _read(folder / "thread_siblings_list") or str(cpu)
+        socket = read_fact(folder / "physical_package_id")
+        core = read_fact(folder / "thread_siblings_list") or str(cpu)
         siblings.setdefault((int(socket) if socket.isdigit() else 0, core), []).append(cpu)
     return sorted(Core(socket, tuple(cpus)) for (socket, _), cpus in siblings.items())
 
@@ -31,7 +31,7 @@ def cap_by_quota(cores: int, root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_fact(root / "proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             mount, files = "sys/fs/cgroup", ["cpu.max"]
@@ -42,12 +42,12 @@ def _quotas(root: Path) -> Iterator[int]:
         # Every ancestor's quota binds too, and a container sees its own group at the top.
         path = PurePosixPath(group.lstrip("/"))
         for level in (path, *path.parents):
-            words = " ".join(_read(root / mount / level / name) for name in files).split()
+            words = " ".join(read_fact(root / mount / level / name) for name in files).split()
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 yield int(words[0]) // int(words[1])
 
 
-def _read(path: Path) -> str:
+def read_fact(path: Path) -> str:
     """Empty where the file is hidden or missing, as in many containers."""
     try:
         return os.fsdecode(path.read_bytes()).strip()

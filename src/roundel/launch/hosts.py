@@ -1,31 +1,147 @@
-"""Lists of hosts, as in `-H a:2,b:4`."""
+"""Lists of hosts, as in `-H a:2,b:4` or a host file."""
 
+import os
 import re
-import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from roundel.cluster.hosts import MAX_HOSTS, Host, quote, read_lines, read_slots
+from roundel.cluster.ranges import expand_hosts
 from roundel.launch.job import LaunchError
+from roundel.launch.names import identify, is_this_host
 
+__all__ = ["assign", "is_this_host", "parse_hosts", "read_hostfile"]
+
+MAX_FILE_BYTES = 16 << 20
 ONE_HOST = "this release runs on one host"
 NO_ELASTIC = "this release has no elastic mode"
 
-_ENTRY = re.compile(r"(?P<name>[\w.-]+)(:(?P<slots>\d{1,9}))?", re.ASCII)
-_LOOPBACK = re.compile(r"localhost(\.localdomain)?|127(\.\d{1,3}){3}")
+# Commas part entries, but not within brackets, nor in MPICH's `binding=user:0,1`.
+_ENTRY = re.compile(r"(?:binding=\S*|\[[^\[\]]*\]|[^,])+")
+_WORD = re.compile(r"(?:\[[^\[\]]*\]|\S)+")
+_BRACKETED_IPV6 = re.compile(r"\[([^\[\]]*:[^\[\]]*)\](?::(.*))?")
+# Open MPI's and MPICH's fields, by their meaning here. None marks those that only they need.
+_FIELDS = {
+    "slots": "slots",
+    "cpu": "slots",
+    "count": "slots",
+    "np": "slots",
+    "max_slots": "max_slots",
+    "slots_max": "max_slots",
+    "user": "user",
+    "username": "user",
+    "user_name": "user",
+    "binding": None,
+    "ifhn": None,
+}
+
+
+def parse_hosts(text: str) -> list[Host]:
+    """The hosts of `-H`, each once, in order. Raises LaunchError."""
+    return _read(text.splitlines(), "The host list", numbered=False)
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+    """The hosts of a file, each once, in order. Raises LaunchError with the file and the line."""
+    try:
+        lines = read_lines(path, MAX_FILE_BYTES)
+    except ValueError as error:
+        raise LaunchError(str(error)) from None
+    return _read(lines, repr(os.fspath(path)), numbered=True)
+
+
+def assign(hosts: Sequence[Host], size: int) -> list[Host]:
+    """Fills the hosts in order with `size` ranks, and leaves out those that get none."""
+    slots = sum(host.slots for host in hosts)
+    if slots < size:
+        listed = ",".join(f"{host.name}:{host.slots}" for host in hosts[:20])
+        raise LaunchError(f"{size} processes need {size} slots, but {quote(listed)} has {slots}.")
+    used = []
+    for host in hosts:
+        if ranks := min(host.slots, size):
+            used.append(replace(host, slots=ranks))
+            size -= ranks
+    return used
+
+
+def _read(lines: Sequence[str], source: str, numbered: bool) -> list[Host]:
+    def error(line: str, reason: object) -> LaunchError:
+        where = f"{source}, line {lines.index(line) + 1}" if numbered else source
+        return LaunchError(f"{where}: {reason}")
+
+    found: list[tuple[Host, int, str]] = []
+    for line, repeats in Counter(lines).items():  # A file may repeat a line for each slot.
+        try:
+            for host in _hosts_of(line):
+                found.append((host, host.slots * repeats, line))
+                if len(found) > MAX_HOSTS:
+                    raise ValueError(f"There are more than the limit of {MAX_HOSTS} hosts.")
+        except ValueError as reason:
+            raise error(line, reason) from None
+    keys = identify([host.name for host, _, _ in found])
+    hosts: dict[str, Host] = {}
+    for host, slots, line in found:
+        first = hosts.get(keys[host.name]) or replace(host, slots=0)
+        if first.user and host.user and first.user != host.user:
+            raise error(line, f"{host.login} is the same host as {first.login}. Give one user.")
+        hosts[keys[host.name]] = Host(first.name, first.slots + slots, first.user or host.user)
+    if not any(host.slots for host in hosts.values()):
+        raise LaunchError(f"{source} names no host with a slot. List some, as in `a:2`.")
+    return [host for host in hosts.values() if host.slots]
+
+
+def _hosts_of(line: str) -> Iterator[Host]:
+    # A byte-order mark is also found where two files were joined.
+    text = " ".join(line.partition("#")[0].replace("\ufeff", "").split())
+    text = re.sub(r" ?= ?", "=", text)
+    for entry in _ENTRY.findall(text):
+        if words := _WORD.findall(re.sub(r" :(?!:) ?|(?<!:): ", ":", entry)):
+            yield from _entry(words[0], words[1:])
+
+
+def _entry(target: str, words: list[str]) -> list[Host]:
+    user, at, target = target.rpartition("@")
+    names, slots = _target(target)
+    given = [("slots", slots)] if slots is not None else []
+    given += [("user", user)] if at else []
+    fields: dict[str | None, str] = {}
+    for meaning, value in [*given, *map(_field, words)]:
+        if fields.setdefault(meaning, value) != value and meaning:
+            raise ValueError(f"{quote(target)} has two values for {meaning}. Give one.")
+    count = read_slots(fields.get("slots", fields.get("max_slots", "1")))
+    if count > read_slots(fields.get("max_slots", str(count))):
+        raise ValueError(f"{quote(target)} has more slots than its max_slots.")
+    return [Host(name, count, fields.get("user")) for name in names]
+
+
+def _target(text: str) -> tuple[list[str], str | None]:
+    """The names that the first word stands for, and the slots after its colon."""
+    if match := _BRACKETED_IPV6.fullmatch(text):
+        return [match[1]], match[2]
+    if text.count(":") > 1:
+        # `::1:4` could be an address, or `::1` with four slots.
+        raise ValueError(
+            f"{quote(text)} must look like a:4, or like [fd00::1]:4 for an IPv6 address."
+        )
+    name, colon, slots = text.partition(":")
+    return expand_hosts(name) or [name], slots if colon else None
+
+
+def _field(word: str) -> tuple[str | None, str]:
+    if word.isdigit():
+        return "slots", word
+    key, equals, value = word.partition("=")
+    key = key.lower().replace("-", "_")
+    if key == "port":
+        raise ValueError("A host can't have a port here. Use --ssh-port, or ssh's configuration.")
+    if not equals or key not in _FIELDS:
+        raise ValueError(f"Expected `slots=N` after the host, not {quote(word)}.")
+    return _FIELDS[key], value
 
 
 def check_hosts(hosts: str, size: int) -> None:
     """Raises LaunchError unless `hosts` names only this host, with room for `size` ranks."""
-    slots = 0
-    for entry in hosts.split(","):
-        match = _ENTRY.fullmatch(entry.strip())
-        if match is None:
-            raise LaunchError(f"Hosts must look like localhost:4, not {entry!r}.")
-        if not _is_this_host(match["name"].lower()):
-            raise LaunchError(f"Can't start ranks on {match['name']!r}: {ONE_HOST}, localhost.")
-        slots += int(match["slots"] or 1)
-    if slots < size:
-        raise LaunchError(f"{size} processes need {size} slots, but {hosts!r} has {slots}.")
-
-
-def _is_this_host(name: str) -> bool:
-    own = socket.gethostname().lower()
-    return name in (own, own.partition(".")[0]) or _LOOPBACK.fullmatch(name) is not None
+    for host in assign(parse_hosts(hosts), size):
+        if not is_this_host(host.name):
+            raise LaunchError(f"Can't start ranks on {host.name!r}: {ONE_HOST}, localhost.")
