@@ -1,8 +1,9 @@
 # Every target does its own set-up. docs/development.md describes them.
 
 PYTHON ?= python3
-# A pytest marker expression.
+# Which tests to run, as pytest marker expressions.
 SELECT ?= not slow and not cluster
+SELECT_CLUSTER ?= cluster
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
@@ -11,7 +12,8 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
 OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras horovod_interface)
 
-.PHONY: demo test test-install test-old test-all lint sanitize wheel bench docs
+.PHONY: demo test test-cluster test-install test-old test-all lab lint sanitize wheel docs
+.PHONY: bench bench-cluster
 .PRECIOUS: .venv/.group-% .envs/%/.ready
 .NOTPARALLEL:
 
@@ -21,6 +23,9 @@ demo: .venv/.group-demo .venv/.roundel
 test: .venv/.group-test .venv/.roundel
 	.venv/bin/pytest -m '$(SELECT)'
 
+test-cluster: lab
+	.venv/bin/pytest -m '$(SELECT_CLUSTER)'
+
 test-install: wheel .venv/.group-test
 	.venv/bin/pytest -m slow tests/packaging
 
@@ -29,8 +34,11 @@ test-old: wheel .envs/old/.ready
 	.envs/old/bin/python -m pip install --quiet dist/*.whl
 	PATH="$(CURDIR)/.envs/old/bin:$$PATH" .envs/old/bin/python -m pytest -m '$(SELECT)' $(OLD_TESTS)
 
-test-all: SELECT =
-test-all: wheel test sanitize test-old
+test-all: SELECT = not cluster
+test-all: wheel test test-cluster sanitize test-old
+
+lab: .venv/.group-test .venv/.roundel .envs/openmpi/.installed
+	scripts/install_lab.sh
 
 lint: .venv/.group-lint
 	.venv/bin/ruff check
@@ -52,6 +60,9 @@ wheel: .venv/.group-wheel .envs/manylinux/.ready
 bench: .venv/.group-test .venv/.roundel .envs/horovod/.ready
 	.venv/bin/python benchmarks/versus_horovod.py --horovod-env .envs/horovod
 
+bench-cluster: lab
+	.venv/bin/python benchmarks/between_hosts.py
+
 docs: .venv/.group-test .venv/.roundel
 	.venv/bin/python scripts/api_reference.py >build/api.md
 	mv build/api.md docs/api.md
@@ -68,6 +79,11 @@ docs: .venv/.group-test .venv/.roundel
 
 .venv/.roundel: $(NATIVE_INPUTS) .venv/.group-build
 	$(PIP) --no-build-isolation --config-settings build-dir=build/editable --editable .
+	touch $@
+
+.envs/openmpi/.installed: pyproject.toml .venv/.pip
+	rm -rf $(@D)
+	$(PIP) --ignore-installed --prefix $(@D) --group openmpi
 	touch $@
 
 .envs/%/.ready: scripts/envs/%.yml
