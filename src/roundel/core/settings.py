@@ -81,6 +81,7 @@ class Settings:
     check: bool
     fusion_bytes: int
     transport: str | None  # "mpi" or "gloo", if the user or the launcher has chosen.
+    device_operations: str  # "auto", "host" or "nccl".
     mpi_threads_disabled: bool
     gloo_timeout_s: float
     gloo_interfaces: tuple[str, ...]
@@ -106,6 +107,9 @@ class Settings:
             check=variables.switch("CHECK"),
             fusion_bytes=variables.integer("FUSION_THRESHOLD", 128 << 20),
             transport=_transport(variables),
+            device_operations=variables.choice(
+                "DEVICE_OPERATIONS", ("AUTO", "HOST", "NCCL"), "AUTO"
+            ).lower(),
             mpi_threads_disabled=variables.switch("MPI_THREADS_DISABLE"),
             gloo_timeout_s=variables.number("GLOO_TIMEOUT_SECONDS", 30),
             gloo_interfaces=tuple((variables.text("GLOO_IFACE") or "").replace(",", " ").split()),
