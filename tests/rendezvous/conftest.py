@@ -6,16 +6,27 @@ from roundel.core.rendezvous import Server, connect
 
 
 class Ranks:
-    """A real server, with threads for ranks."""
+    """A real server, with threads for ranks. `hosts` has a letter for each rank's pretend host.
 
-    def __init__(self, size):
-        self.size = size
-        self.server = Server(size)
+    `remote` ranks call the server over TCP, as they would from another machine.
+    """
+
+    def __init__(self, size, hosts=(), remote=False):
+        self.size, self._hosts, self._remote = size, hosts, remote
+        self.server = Server(size, ["127.0.0.1"] if remote else [], hosts)
         self._pool = ThreadPoolExecutor(size + 1)
         self._calls = []
 
+    def variables(self, rank):
+        variables = self.server.variables(rank)
+        if self._hosts:
+            variables["ROUNDEL_PRETEND_HOST"] = self._hosts[rank]
+        if self._remote:
+            variables["ROUNDEL_RENDEZVOUS"] = self.server.ticket.endpoints[1]
+        return variables
+
     def join(self, rank, members=None, timeout_s=60, **overrides):
-        environ = self.server.variables(rank) | overrides
+        environ = self.variables(rank) | overrides
         self._calls.append(self._pool.submit(connect, members, timeout_s, environ))
         return self._calls[-1]
 
@@ -34,8 +45,8 @@ class Ranks:
 def ranks():
     made = []
 
-    def make(size):
-        made.append(Ranks(size))
+    def make(size, **options):
+        made.append(Ranks(size, **options))
         return made[-1]
 
     yield make

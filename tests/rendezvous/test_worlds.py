@@ -12,8 +12,8 @@ import pytest
 
 from roundel.cluster.topology import cap_by_quota
 from roundel.core.errors import HorovodInternalError
-from roundel.core.rendezvous import MAX_RANKS, Server, connect
-from roundel.core.rendezvous.protocol import name_ranks
+from roundel.core.rendezvous import MAX_LOCAL_RANKS, Server, connect
+from roundel.core.rendezvous.ranks import name_ranks
 from roundel.core.settings import SettingError
 
 
@@ -61,7 +61,7 @@ def test_a_rank_that_comes_back_early_waits_for_the_others(ranks):
     job = ranks(2)
     old = job.join_all()
     old[0].close()
-    with pytest.raises(HorovodInternalError, match="rank 1 did not call init"):
+    with pytest.raises(HorovodInternalError, match="rank 1 .* did not call init"):
         job.join(0, timeout_s=0.05).result()
 
 
@@ -109,7 +109,7 @@ def test_a_second_claim_of_a_rank_fails_and_leaves_the_first_alone(ranks):
 def test_waiting_for_a_rank_that_exits_fails_before_and_after_the_exit(ranks):
     job = ranks(3)
     waiting = job.join(0)
-    with pytest.raises(HorovodInternalError, match="2 did not call init"):
+    with pytest.raises(HorovodInternalError, match="2 .* did not call init"):
         job.join(1, timeout_s=0.1).result()
     job.server.rank_exited(2)
     for call in (waiting, job.join(1)):
@@ -120,7 +120,7 @@ def test_waiting_for_a_rank_that_exits_fails_before_and_after_the_exit(ranks):
 
 def test_a_timeout_names_who_is_missing_and_init_works_afterwards(ranks):
     job = ranks(5)
-    with pytest.raises(HorovodInternalError, match=r"ranks 0-2, 4 did not call init within 0.05 s"):
+    with pytest.raises(HorovodInternalError, match=r"ranks 0-2, 4 .* call init within 0.05 s"):
         job.join(3, timeout_s=0.05).result()
     calls = [job.join(rank, timeout_s=[0, 1e300][rank % 2]) for rank in range(5)]
     assert [call.result().rank for call in calls] == list(range(5))
@@ -152,7 +152,7 @@ def test_another_version_is_refused(ranks):
         "except RuntimeError as error: print(error)"
     )
     output, _ = start_python(code, ranks(1).server.variables(0)).communicate()
-    assert "this rank runs Roundel 9.9, but its launcher runs" in output
+    assert f"rank 0 ({socket.gethostname()}) runs Roundel 9.9, but the job runs" in output
 
 
 def test_ctrl_c_interrupts_the_wait_and_frees_the_rank(ranks):
@@ -199,34 +199,8 @@ def test_cores_are_the_union_of_the_members_affinities(ranks):
 
 
 @pytest.mark.parametrize(
-    "environ",
-    [
-        {},
-        {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"},
-        {"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "1", "PMI_RANK": "0", "HOROVOD_SIZE": "1"},
-        {"WORLD_SIZE": "huge"},
-    ],
-)
-def test_without_a_launcher_it_is_a_job_of_one(environ):
-    alone = connect(None, 0, environ)
-    assert (alone.rank, alone.size, os.fstat(alone.segment_fd).st_size) == (0, 1, 0)
-    assert alone.cores == cap_by_quota(len(os.sched_getaffinity(0)))
-    alone.close()
-    with pytest.raises(OSError, match="Bad file descriptor"):
-        os.fstat(alone.segment_fd)
-
-
-@pytest.mark.parametrize(
-    "variable",
-    ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "HOROVOD_SIZE"],
-)
-def test_several_tasks_of_a_foreign_launcher_fail_with_the_fix(variable):
-    with pytest.raises(HorovodInternalError, match=f"{variable}=4.*roundel run -np N"):
-        connect(None, 0, {variable: "4"})
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("RANK", "2"), ("RANK", "x"), ("SIZE", "9999"), ("SECRET_KEY", "")]
+    ("name", "value"),
+    [("RANK", "2"), ("RANK", "x"), ("SIZE", "999999"), ("RENDEZVOUS", "a:b"), ("SECRET_KEY", "")],
 )
 def test_damaged_variables_are_named(ranks, name, value):
     with pytest.raises(SettingError, match=f"ROUNDEL_{name}"):
@@ -248,11 +222,11 @@ def test_ranks_are_named_in_spans():
 
 def test_a_host_has_a_limit():
     with pytest.raises(ValueError, match="1024"):
-        Server(MAX_RANKS + 1)
+        Server(MAX_LOCAL_RANKS + 1)
 
 
 @pytest.mark.slow
 def test_the_largest_world_forms(ranks):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    assert len({file_of(each) for each in ranks(MAX_RANKS).join_all()}) == 1
+    assert len({file_of(each) for each in ranks(MAX_LOCAL_RANKS).join_all()}) == 1

@@ -1,212 +1,211 @@
-"""A rank's end of the rendezvous."""
+"""A rank's conversation with the server."""
 
 import contextlib
+import math
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import roundel
 from roundel.cluster.topology import cap_by_quota
 from roundel.core.errors import HorovodInternalError
-from roundel.core.rendezvous import protocol
-from roundel.core.rendezvous.foreign import refuse_foreign_launcher
-from roundel.core.settings import SettingError, Variables
+from roundel.core.rendezvous import network
+from roundel.core.rendezvous.foreign import Task
+from roundel.core.rendezvous.handshake import UnreachableError, dial
+from roundel.core.rendezvous.membership import Link, Membership
+from roundel.core.rendezvous.protocol import BROKEN, Channel, Message
+from roundel.core.rendezvous.ranks import pack
+from roundel.core.rendezvous.server import come_back_s
+from roundel.core.rendezvous.ticket import Ticket
+from roundel.core.rendezvous.wiring import NETWORK_ADVICE, Wires, Wiring, new_segment
+from roundel.core.settings import Variables
 
-_LAST_ANSWER_S = 5.0  # How long the launcher gets to say who is missing, after a time-out.
-_LONGEST_TIMEOUT_S = 2e6  # The most that a socket takes; anything longer means never.
-
-
-class _Link:
-    """The descriptors that a rank holds for one generation."""
-
-    def __init__(self) -> None:
-        self.connection: socket.socket | None = None
-        self.fds: list[int] = []
-        _open_links.add(self)
-
-    def close(self, announce: bool = True) -> None:
-        try:
-            _open_links.remove(self)  # Atomic, so only one of two threads goes on.
-        except KeyError:
-            return
-        if self.connection is not None:
-            if announce:
-                with contextlib.suppress(OSError):
-                    protocol.send(self.connection, {"kind": "leave"})
-            self.connection.close()
-        for fd in self.fds:
-            os.close(fd)
-
-
-_open_links: set[_Link] = set()
-
-
-def _close_in_child() -> None:
-    """A forked child isn't the rank: it must neither speak for it nor hide its death."""
-    for link in list(_open_links):
-        link.close(announce=False)
-
-
-os.register_at_fork(after_in_child=_close_in_child)
+GRACE_S = 5.0  # For the server to say who is missing, and for a world that formed at the last.
+_LEAVE_S = 2.0  # The most that telling the launcher may delay a shutdown.
 
 
 @dataclass(frozen=True)
-class Membership:
-    """A rank's place in one generation of a world, from `init` to `shutdown`.
+class Request:
+    """A process of `task` asks for the world of `members`. A `timeout_s` of 0 means never."""
 
-    `cores` is how many cores the members on this host may use together. `segment_fd` is a file in
-    memory that they share; it starts empty, and is valid until `close`.
-    """
-
-    rank: int
+    task: Task
     size: int
-    local_rank: int
-    local_size: int
-    cross_rank: int
-    cross_size: int
-    is_homogeneous: bool
-    host: str
-    cores: int
-    segment_fd: int
-    hosts: tuple[str, ...]
-    host_of: tuple[int, ...]
-    parent_fd: int | None
-    child_fds: tuple[int, ...]
-    address: str
-    launcher: str | None
-    launcher_ranks: tuple[int, ...]
-    launcher_size: int
-    launcher_local_rank: int
-    launcher_local_size: int
-    _link: _Link = field(repr=False)
+    members: tuple[int, ...]
+    timeout_s: float
+    environ: Mapping[str, str] = field(repr=False)
+    started: float = field(default_factory=time.monotonic)
 
-    def close(self) -> None:
-        """Leaves the world; harmless to repeat.
+    @property
+    def deadline(self) -> float:
+        return self.started + (self.timeout_s or math.inf)
 
-        Call it before the other ranks can notice, for the launcher blames the first to leave.
-        """
-        self._link.close()
+    def extended_deadline(self) -> float:
+        """For a step that follows the arrival of the last rank, however late that was."""
+        return max(self.deadline, time.monotonic() + GRACE_S + come_back_s(len(self.members)))
+
+    @property
+    def pretend_host(self) -> str | None:
+        return Variables(self.environ).text("PRETEND_HOST")
+
+    @property
+    def host(self) -> str:
+        return self.pretend_host or socket.gethostname()
 
 
-def connect(
-    members: Sequence[int] | None,
-    timeout_s: float,
-    environ: Mapping[str, str] = os.environ,
-    comm: Any = None,
-) -> Membership:
-    """Waits until all `members` have called it with the same list; a `timeout_s` of 0 means never.
+def alone(request: Request) -> Membership:
+    link = Link()
+    link.fds.append(new_segment())
+    cores = cap_by_quota(len(os.sched_getaffinity(0)))
+    wires = Wires((request.host,), (0,), cores, network.LOOPBACK, link.fds[0])
+    return _membership(request, wires, link)
 
-    `members` are launcher ranks, in the order of their new ranks. None means the whole job.
+
+def join(request: Request, ticket: Ticket, server: str, first_contact_s: float = 0) -> Membership:
+    """Waits for the world. `server` names the other end in errors.
+
+    With `first_contact_s`, the ticket may be stale and the server ends with `init`:
+    UnreachableError says that it didn't answer in that time.
     """
-    if comm is not None:
-        raise NotImplementedError("init: a communicator can't form a world yet.")
-    variables = Variables(environ)
-    address = variables.text("RENDEZVOUS")
-    if address is None:
-        refuse_foreign_launcher(environ)
-        rank, size, secret = 0, 1, ""
-    else:
-        rank, size, secret = _identity(variables)
-    world = protocol.check_members(members, rank, size)
-    cpus = sorted(os.sched_getaffinity(0))
-    link = _Link()
+    link = Link()
     try:
-        if address is None:
-            link.fds.append(protocol.new_segment())
-            cores = cap_by_quota(len(cpus))
-        else:
-            request = {"version": roundel.__version__, "rank": rank, "members": world, "cpus": cpus}
-            cores = _join(link, address, secret, request, timeout_s)
-    except BaseException:
+        rank = request.members.index(request.task.rank)
+        wiring = Wiring(rank, ticket.secret, _addresses(request, ticket), link.fds)
+        with contextlib.closing(wiring):
+            visit = _Visit(request, ticket, link, wiring)
+            if first_contact_s:
+                visit.call(time.monotonic() + first_contact_s)
+            answer = visit.wait(server)
+            if first_contact_s or not answer.get("held"):
+                link.hang_up()
+            if first_contact_s:
+                link.announce = None
+            return _membership(request, wiring.wire(answer, request.extended_deadline()), link)
+    except BaseException as error:
         link.close()
+        if isinstance(error, OSError):
+            raise HorovodInternalError(f"init: on {request.host}, {error}.") from None
         raise
+
+
+def _addresses(request: Request, ticket: Ticket) -> list[str]:
+    """Where to listen for other hosts' leaders: no further out than the server does."""
+    if not request.pretend_host and not all(map(network.is_loopback, ticket.addresses)):
+        return network.own_addresses(request.environ)
+    return [network.LOOPBACK] if request.pretend_host or ticket.addresses else []
+
+
+class _Visit:
+    def __init__(self, request: Request, ticket: Ticket, link: Link, wiring: Wiring) -> None:
+        self._request, self._link, self._wiring = request, link, wiring
+        self._endpoints, self._secret = list(ticket.endpoints), ticket.secret
+
+    def call(self, deadline: float) -> Channel:
+        self._link.channel, endpoint = dial(self._endpoints, self._secret, deadline)
+        self._endpoints = [endpoint]
+        self._link.announce = self._leave
+        return self._link.channel
+
+    def wait(self, server: str) -> Message:
+        request = self._request
+        try:
+            while "come_back_s" in (answer := self._ask()):
+                self._link.hang_up()
+                time.sleep(max(0, min(answer["come_back_s"], request.deadline - time.monotonic())))
+        except TimeoutError:
+            raise HorovodInternalError(
+                f"init: {server} has not answered in {request.timeout_s:g} s. Is it suspended?"
+            ) from None
+        except (*BROKEN, UnreachableError) as error:
+            was_reached, self._link.announce = self._link.announce is not None, None
+            advice = "It has ended."
+            if not was_reached and any(map(network.address_of, self._endpoints)):
+                advice = f"It has ended, or the network is in the way. {NETWORK_ADVICE}"
+            elif not was_reached:
+                advice = "It has ended, or runs on another host or in another network namespace."
+            raise HorovodInternalError(
+                f"init: rank {request.task.rank} ({request.host}) can't reach {server} ({error}). "
+                + advice
+            ) from None
+        if "error" in answer:
+            self._link.announce = None
+            raise HorovodInternalError(f"init: {answer['error']}")
+        return answer
+
+    def _ask(self) -> Message:
+        request = self._request
+        channel = self._link.channel or self.call(request.extended_deadline())
+        is_overdue = time.monotonic() >= request.deadline
+        proven = network.address_of(network.endpoint_of(channel.socket)) if self._is_remote else ""
+        channel.write(
+            {
+                "kind": "join",
+                "version": roundel.__version__,
+                "rank": request.task.rank,
+                "host": request.host,
+                "call": self._wiring.call,
+                "members": pack(request.members),
+                "machine": f"{network.machine()} {request.pretend_host}",
+                "pid": os.getpid(),
+                "cpus": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
+                "endpoints": self._wiring.endpoints(proven),
+                "node": request.task.node or socket.gethostname(),
+                "neighbours": request.task.local_size or 0,
+                "overdue_s": float(request.timeout_s * is_overdue),
+            }
+        )
+        if not is_overdue:
+            with contextlib.suppress(TimeoutError):
+                return channel.receive(request.deadline)
+            channel.write({"kind": "timeout", "seconds": float(request.timeout_s)})
+        return channel.receive(request.extended_deadline())
+
+    @property
+    def _is_remote(self) -> bool:
+        return bool(network.address_of(self._endpoints[0]))
+
+    def _leave(self) -> None:
+        notice = {"kind": "leave", "rank": self._request.task.rank, "call": self._wiring.call}
+        with contextlib.suppress(*BROKEN, UnreachableError):
+            if self._link.channel:
+                self._link.channel.write(notice)
+            else:
+                deadline = time.monotonic() + _LEAVE_S
+                channel = self.call(deadline)
+                channel.write(notice)
+                channel.receive(deadline)
+
+
+def _membership(request: Request, wires: Wires, link: Link) -> Membership:
+    task, host_of = request.task, wires.host_of
+    rank = request.members.index(task.rank)
+    here, counts = host_of[rank], Counter(host_of)
+    local_rank = host_of[:rank].count(here)
+    across = [host for host in range(len(wires.hosts)) if counts[host] > local_rank]
+    neighbours = [each for each, host in zip(request.members, host_of, strict=True) if host == here]
+    known = task.local_rank is not None and task.local_size is not None
     return Membership(
-        rank=world.index(rank),
-        size=len(world),
-        local_rank=world.index(rank),
-        local_size=len(world),
-        cross_rank=0,
-        cross_size=1,
-        is_homogeneous=True,
-        host=socket.gethostname(),
-        cores=cores,
-        segment_fd=link.fds[0],
-        hosts=(socket.gethostname(),),
-        host_of=(0,) * len(world),
-        parent_fd=None,
-        child_fds=(),
-        address="127.0.0.1",
-        launcher=None if address is None else "roundel",
-        launcher_ranks=world,
-        launcher_size=size,
-        launcher_local_rank=rank,
-        launcher_local_size=size,
+        rank=rank,
+        size=len(host_of),
+        local_rank=local_rank,
+        local_size=counts[here],
+        cross_rank=across.index(here),
+        cross_size=len(across),
+        is_homogeneous=len(set(counts.values())) == 1,
+        host=wires.hosts[here],
+        cores=wires.cores,
+        segment_fd=wires.segment_fd,
+        hosts=wires.hosts,
+        host_of=host_of,
+        parent_fd=wires.parent_fd,
+        child_fds=wires.child_fds,
+        address=wires.address,
+        launcher=task.launcher or None,
+        launcher_ranks=request.members,
+        launcher_size=request.size,
+        launcher_local_rank=task.local_rank or 0 if known else sorted(neighbours).index(task.rank),
+        launcher_local_size=task.local_size or 1 if known else len(neighbours),
         _link=link,
     )
-
-
-def _identity(variables: Variables) -> tuple[int, int, str]:
-    for name in ("RANK", "SIZE", "SECRET_KEY"):
-        if variables.text(name) is None:
-            raise SettingError(
-                f"ROUNDEL_RENDEZVOUS is set but ROUNDEL_{name} is not. "
-                "Pass on all the variables that the launcher sets."
-            )
-    rank, size = variables.integer("RANK", 0), variables.integer("SIZE", 1)
-    if not 1 <= size <= protocol.MAX_RANKS:
-        raise variables.error("SIZE", f"from 1 to {protocol.MAX_RANKS}")
-    if rank >= size:
-        raise variables.error("RANK", f"below the job's size, {size}")
-    return rank, size, variables.text("SECRET_KEY") or ""
-
-
-def _join(
-    link: _Link, address: str, secret: str, request: protocol.Message, timeout_s: float
-) -> int:
-    """Returns the world's cores, and leaves the connection and the segment in `link`."""
-    timeout = timeout_s if 0 < timeout_s < _LONGEST_TIMEOUT_S else None
-    started = time.monotonic()
-    try:
-        link.connection = connection = protocol.new_socket()
-        connection.settimeout(None)  # With a time-out, a full backlog fails instead of waiting.
-        connection.connect(protocol.abstract_address(address))
-        connection.settimeout(timeout and max(timeout, _LAST_ANSWER_S))
-        _authenticate(connection, secret)
-        protocol.send(connection, {"kind": "join", **request})
-        connection.settimeout(timeout and max(started + timeout - time.monotonic(), 0.001))
-        try:
-            reply = _reply(connection, link.fds)
-        except TimeoutError:
-            connection.settimeout(_LAST_ANSWER_S)
-            protocol.send(connection, {"kind": "timeout", "seconds": float(timeout_s)})
-            reply = _reply(connection, link.fds)
-        if not link.fds:
-            raise HorovodInternalError("init: too many files are open. Raise `ulimit -n`.")
-        return int(reply["cores"])
-    except TimeoutError:
-        raise HorovodInternalError(
-            f"init: the launcher has not answered in {timeout_s:g} s. Is it suspended?"
-        ) from None
-    except (OSError, EOFError, protocol.ProtocolError) as error:
-        raise HorovodInternalError(
-            f"init: rank {request['rank']} can't reach its launcher ({error}). The launcher has "
-            "ended, or runs on another host or in another network namespace."
-        ) from None
-
-
-def _authenticate(connection: socket.socket, secret: str) -> None:
-    answer = protocol.proof(secret, "rank", _reply(connection).get("challenge"))
-    challenge = protocol.new_token()
-    protocol.send(connection, {"proof": answer, "challenge": challenge})
-    if not protocol.proves(_reply(connection), secret, "server", challenge):
-        raise protocol.ProtocolError("what answered doesn't know the job's secret")
-
-
-def _reply(connection: socket.socket, fds: list[int] | None = None) -> protocol.Message:
-    message = protocol.receive(connection, fds)
-    if "error" in message:
-        raise HorovodInternalError(f"init: {message['error']}")
-    return message

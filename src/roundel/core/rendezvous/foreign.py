@@ -1,39 +1,142 @@
-"""Tells when another launcher started several tasks, which would each train alone."""
+"""What other launchers' variables say about this process."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from roundel.core.errors import HorovodInternalError
-from roundel.core.settings import Variables
+from roundel.cluster.ranges import expand_counts, expand_hosts
 
-# The variable, the value that it has in a job of one, and who sets it. SLURM_NTASKS is absent on
-# purpose: the shell of a batch job has it too, and a script that this shell starts runs once.
-_SIGNS = (
-    ("OMPI_COMM_WORLD_SIZE", 1, "mpiexec"),
-    ("MV2_COMM_WORLD_SIZE", 1, "mpiexec"),
-    ("PALS_LOCAL_SIZE", 1, "mpiexec"),
-    ("PALS_RANKID", 0, "mpiexec"),
-    ("JSM_NAMESPACE_SIZE", 1, "jsrun"),
-    ("WORLD_SIZE", 1, "torchrun"),
-    ("SLURM_STEP_NUM_TASKS", 1, "srun"),
-    ("PMI_SIZE", 1, "mpiexec"),
-    ("PMI_RANK", 0, "mpiexec"),
-    ("PMIX_RANK", 0, "mpiexec"),
-)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps: shells, not tasks.
+_Environ = Mapping[str, str]
 
 
-def refuse_foreign_launcher(environ: Mapping[str, str]) -> None:
-    size = Variables(environ).integer("SIZE", 1)
-    if size > 1:
-        raise _refusal(f"a launcher that is not Roundel's (HOROVOD_SIZE={size})")
-    for variable, alone, launcher in _SIGNS:
-        value = environ.get(variable, "").strip()
-        if value.isdecimal() and int(value) > alone:
-            raise _refusal(f"{launcher} ({variable}={value})")
+@dataclass(frozen=True)
+class Task:
+    """A process that a launcher started. None and "" stand for what the launcher doesn't say."""
+
+    launcher: str
+    rank: int
+    size: int | None
+    local_rank: int | None = None
+    local_size: int | None = None
+    job: str = ""  # The same for all tasks, and for no other job that is running.
+    node: str = ""  # The launcher's name for this host.
+    slots: Mapping[str, int] = field(default_factory=dict)  # Tasks by node, from that of rank 0.
 
 
-def _refusal(launcher: str) -> HorovodInternalError:
-    return HorovodInternalError(
-        f"init: this process is one of several started by {launcher}, and this release can't "
-        "connect them, so each would train alone. Start the job with "
-        "`roundel run -np N python script.py` instead."
-    )
+def detect(environ: _Environ) -> Task | None:
+    """The task of the innermost launcher, not counting Roundel's own; None without one."""
+    # Each of these can run inside the later ones, and inherits their variables.
+    readers: list[Callable[[_Environ], Task | None]]
+    readers = [_open_mpi, _hydra, _pals, _jsrun, _mvapich, _srun, _pmi]
+    outer = next(filter(None, (read(environ) for read in readers)), None)
+    inner = _torch(environ)
+    if inner is None or outer is None or "TORCHELASTIC_RUN_ID" in environ:
+        return inner or outer
+    # Job scripts often export RANK and WORLD_SIZE. They count only where a task started more ranks.
+    return inner if outer.size and (inner.size or 0) > outer.size else outer
+
+
+def _number(environ: _Environ, *names: str) -> int | None:
+    for name in names:
+        text = environ.get(name, "").strip()
+        if text.isascii() and text.isdigit() and len(text) < 19:
+            return int(text)
+    return None
+
+
+def _task(launcher: str, environ: _Environ, names: str, job: str) -> Task | None:
+    """`names` are the variables of rank, size, local rank and local size, with | between twins."""
+    rank, size, *local = (_number(environ, *name.split("|")) for name in names.split())
+    return None if rank is None else Task(launcher, rank, size, local[0], local[1], job)
+
+
+def _joined(environ: _Environ, *names: str) -> str:
+    return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
+
+
+def _torch(environ: _Environ) -> Task | None:
+    # Not the restart count, which differs from node to node.
+    job = _joined(environ, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+    task = _task("torchrun", environ, "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE", job)
+    return task if task and task.size else None
+
+
+def _open_mpi(environ: _Environ) -> Task | None:
+    names = " ".join(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    job = _joined(environ, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri")
+    return _task("mpiexec", environ, names, job)
+
+
+def _hydra(environ: _Environ) -> Task | None:
+    """The mpiexec of MPICH and of Intel MPI."""
+    if "MPI_LOCALNRANKS" not in environ:
+        return None
+    job = _joined(environ, "I_MPI_HYDRA_UUID") or _hydra_job(environ)
+    names = "PMI_RANK|PMI_ID PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS"
+    return _task("mpiexec", environ, names, job)
+
+
+def _hydra_job(environ: _Environ) -> str:
+    """No variable names the job, but on each host the proxy behind PMI_FD knows mpiexec's port."""
+    fd = _number(environ, "PMI_FD")
+    with contextlib.suppress(OSError, OverflowError, IndexError):
+        if fd is not None:
+            with socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM) as connection:
+                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid = struct.unpack("iII", credentials)[0]
+            words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+            if "--control-port" in words:
+                return words[words.index("--control-port") + 1]
+            if environ["MPI_LOCALNRANKS"] == environ.get("PMI_SIZE"):
+                return f"{socket.gethostname()} {pid}"
+    return ""
+
+
+def _pals(environ: _Environ) -> Task | None:
+    # Some versions give no size, and then the user may.
+    names = "PALS_RANKID PMI_SIZE|ROUNDEL_SIZE|HOROVOD_SIZE PALS_LOCAL_RANKID PALS_LOCAL_SIZE"
+    return _task("mpiexec", environ, names, _joined(environ, "PALS_APID"))
+
+
+def _jsrun(environ: _Environ) -> Task | None:
+    names = " ".join(f"JSM_NAMESPACE_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    return _task("jsrun", environ, names, _joined(environ, "LSB_JOBID", "PMIX_NAMESPACE"))
+
+
+def _mvapich(environ: _Environ) -> Task | None:
+    names = " ".join(f"MV2_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    return _task("mpiexec", environ, names, _joined(environ, "MPIRUN_HOST", "MPIRUN_ID"))
+
+
+def _srun(environ: _Environ) -> Task | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, and runs once.
+    rank, size = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_NUM_TASKS")
+    if rank is None or not size or (_number(environ, "SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+        return None
+    # What a user starts in the shell of `srun -n 4 --pty bash` runs once too.
+    if (
+        not rank
+        and "SLURM_PTY_PORT" in environ
+        and os.getpid() != _number(environ, "SLURM_TASK_PID")
+    ):
+        return None
+    slots: dict[str, int] = {}
+    with contextlib.suppress(KeyError, ValueError):
+        counts = expand_counts(environ["SLURM_STEP_TASKS_PER_NODE"])
+        slots = dict(zip(expand_hosts(environ["SLURM_STEP_NODELIST"]), counts, strict=True))
+    node, local_rank = environ.get("SLURMD_NODENAME", ""), _number(environ, "SLURM_LOCALID")
+    names = "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"
+    job = _joined(environ, *names)
+    return Task("srun", rank, size, local_rank, slots.get(node), job, node, slots)
+
+
+def _pmi(environ: _Environ) -> Task | None:
+    """Any other launcher of MPI programs."""
+    job = _joined(environ, "PMIX_NAMESPACE", "PMI_JOBID", "FLUX_JOB_ID")
+    names = "PMI_RANK|PMIX_RANK PMI_SIZE|ROUNDEL_SIZE|HOROVOD_SIZE PMI_LOCAL_RANK PMI_LOCAL_SIZE"
+    return _task("mpiexec", environ, names, job)

@@ -1,124 +1,133 @@
-"""What both ends of a rendezvous share. Each message is one JSON object in one packet.
+"""What all ends of a rendezvous share. A message is a 4-byte length and then one JSON object.
 
-server: {"challenge"}
-rank:   {"proof", "challenge"}
-server: {"proof"}
-rank:   {"kind": "join", "version", "rank", "members", "cpus"}
+Every connection starts with the handshake of `door`. Then, with the server:
+
+rank:   {"kind": "join", ...}, again on a new connection whenever it is told to come back
+server: {"come_back_s"} if it has no room to hold the connection, else nothing until the answer
 rank:   {"kind": "timeout", "seconds"}, if it tires of waiting
-server: {"cores"} with the segment's descriptor, or {"error"}
-rank:   {"kind": "leave"}, when it closes its membership
+server: {"error"}, or whom to call next and, for a leader, where all ranks are
+rank:   {"kind": "leave", "rank", "call"}, when it closes its membership
+
+With a leader, the caller sends {"rank"}. A rank of its host gets the segment; a leader, nothing.
 """
 
 import array
 import contextlib
-import hmac
 import json
-import operator
+import math
 import os
+import select
 import socket
-from collections.abc import Iterable, Mapping
-from itertools import groupby
-from typing import Any
+import time
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-MAX_RANKS = 1024
-MAX_MESSAGE_BYTES = 64 * 1024
-_MAX_BRACKETS = 16  # Bounds nesting, so that parsing can't exhaust the stack.
+MAX_MESSAGE_BYTES = 8 << 20
+MAX_HANDSHAKE_BYTES = 512  # What a caller may send before it has proved the secret.
+_LENGTH_BYTES = 4
+_MAX_BRACKETS = 64  # Bounds nesting, so that parsing can't exhaust the stack.
+_LONGEST_POLL_S = 3600.0
 
 Message = dict[str, Any]
+T = TypeVar("T")
 
 
 class ProtocolError(Exception):
     """The other end sent something that no Roundel would."""
 
 
-def new_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+BROKEN = (OSError, EOFError, ProtocolError)  # All the ways in which a conversation can end early.
 
 
-def abstract_address(name: str) -> bytes:
-    return b"\0" + os.fsencode(name)
+class Channel:
+    """Messages over a socket. It reads no byte beyond a message, so the socket can be handed on."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self.limit = MAX_HANDSHAKE_BYTES
+        self.unsent = bytearray()
+        self._received = bytearray()
+
+    def read(self, fds: list[int] | None = None) -> Message:
+        """Raises BlockingIOError until one is whole. Descriptors go to `fds`, or are dropped."""
+        self._fill(_LENGTH_BYTES, fds)
+        length = int.from_bytes(self._received[:_LENGTH_BYTES], "big")
+        if length > self.limit:
+            raise ProtocolError("a message is too large")
+        self._fill(_LENGTH_BYTES + length, fds)
+        data, self._received = self._received[_LENGTH_BYTES:], bytearray()
+        return decode(bytes(data))
+
+    def write(self, message: Mapping[str, object], fd: int | None = None) -> None:
+        """Leaves what doesn't fit to `flush`. `fd` needs an idle connection."""
+        data = encode(message)
+        if fd is not None:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
+            data = data[self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL) :]
+        self.unsent += data
+        self.flush()
+
+    def flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self.unsent:
+                del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+
+    def receive(self, deadline: float, fds: list[int] | None = None) -> Message:
+        """Waits for a message, sending what is unsent meanwhile. Raises TimeoutError."""
+        while True:
+            self.flush()
+            with contextlib.suppress(BlockingIOError):
+                return self.read(fds)
+            if time.monotonic() >= deadline:
+                raise TimeoutError("no answer")
+            wait({self.socket.fileno(): bool(self.unsent)}, deadline)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _fill(self, count: int, fds: list[int] | None) -> None:
+        room = 0 if fds is None else socket.CMSG_LEN(array.array("i").itemsize)
+        while lacking := max(count - len(self._received), 0):
+            data, rights, _, _ = self.socket.recvmsg(lacking, room, socket.MSG_CMSG_CLOEXEC)
+            if fds is not None:
+                fds.extend(fd for _, _, packed in rights for fd in array.array("i", packed))
+            if not data:
+                raise EOFError("the connection was closed")
+            self._received += data
 
 
-def new_token() -> str:
-    return os.urandom(16).hex()
+def wait(fds: Mapping[int, bool], deadline: float) -> list[int]:
+    """The descriptors that can be read, or written if they map to True. May return early."""
+    poll = select.poll()
+    for fd, writing in fds.items():
+        poll.register(fd, select.POLLIN | (select.POLLOUT if writing else 0))
+    seconds = min(max(deadline - time.monotonic(), 0), _LONGEST_POLL_S)
+    return [fd for fd, _ in poll.poll(math.ceil(seconds * 1000))]
 
 
-def proof(secret: str, role: str, challenge: object) -> str:
-    """The role keeps one end's answer from being replayed as the other's."""
-    if not (isinstance(challenge, str) and challenge.isascii()):
-        raise ProtocolError("no challenge")
-    return hmac.new(os.fsencode(secret), f"{role} {challenge}".encode(), "sha256").hexdigest()
-
-
-def proves(message: Message, secret: str, role: str, challenge: str) -> bool:
-    given = message.get("proof")
-    expected = proof(secret, role, challenge)
-    return isinstance(given, str) and given.isascii() and hmac.compare_digest(given, expected)
-
-
-def send(connection: socket.socket, message: Mapping[str, object], fd: int | None = None) -> None:
-    rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
-    connection.sendmsg([json.dumps(message).encode()], rights, socket.MSG_NOSIGNAL)
-
-
-def receive(connection: socket.socket, fds: list[int] | None = None) -> Message:
-    """Raises EOFError at the end. Descriptors are added to `fds`, and dropped without it."""
-    room = 0 if fds is None else socket.CMSG_LEN(array.array("i").itemsize)
-    data, rights, _, _ = connection.recvmsg(MAX_MESSAGE_BYTES + 1, room, socket.MSG_CMSG_CLOEXEC)
-    if fds is not None:
-        fds.extend(fd for _, _, packed in rights for fd in array.array("i", packed))
-    if not data:
-        raise EOFError("the connection was closed")
-    return decode(data)
+def encode(message: Mapping[str, object]) -> bytes:
+    data = json.dumps(message, separators=(",", ":")).encode()
+    return len(data).to_bytes(_LENGTH_BYTES, "big") + data
 
 
 def decode(data: bytes) -> Message:
-    if len(data) > MAX_MESSAGE_BYTES or data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
-        raise ProtocolError("a message is too large")
+    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise ProtocolError("a message is nested too deeply")
     with contextlib.suppress(ValueError):
         if isinstance(message := json.loads(data.decode()), dict):
             return message
     raise ProtocolError("a message is not a JSON object")
 
 
-def check_members(members: Iterable[Any] | None, rank: int, size: int) -> tuple[int, ...]:
-    """The launcher ranks of the world that `rank` asks for. Raises ValueError for a bad list."""
-    if members is None:
-        return tuple(range(size))
-    try:
-        ranks = tuple(operator.index(member) for member in members)
-    except TypeError:
-        raise ValueError(f"init: comm must be a list of ranks, not {members!r}.") from None
-    if strangers := [member for member in ranks if not 0 <= member < size]:
-        raise ValueError(
-            f"init: comm names rank {strangers[0]}, but the job has only {name_ranks(range(size))}."
-        )
-    if len(set(ranks)) < len(ranks):
-        raise ValueError(f"init: comm names rank {max(ranks, key=ranks.count)} more than once.")
-    if rank not in ranks:
-        raise ValueError(
-            f"init: comm is {list(ranks)}, which leaves out the caller, rank {rank}. "
-            "Each rank must pass the list of the world that it belongs to."
-        )
-    return ranks
+def field(message: Message, name: str, kind: type[T]) -> T:
+    value = message.get(name)
+    if type(value) is not kind:
+        raise ProtocolError(f"a message lacks its {name}")
+    return value
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(ranks)
-    spans = []
-    for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(spans)
-
-
-def new_segment() -> int:
-    """An empty file in memory. It has no name, so a kill leaves nothing behind."""
-    # Pythons built on glibc 2.17 lack the function, and old kernels the call.
-    with contextlib.suppress(AttributeError, OSError):
-        return os.memfd_create("roundel")
-    path = f"/dev/shm/roundel-{new_token()}"
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(path)  # noqa: PTH108
-    return fd
+def new_token() -> str:
+    return os.urandom(16).hex()

@@ -1,74 +1,70 @@
-"""The launcher's end of the rendezvous."""
+"""The end of the rendezvous that the launcher runs, or the first rank under another launcher."""
 
-import contextlib
-import os
-import select
-import socket
 import threading
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
-import roundel
-from roundel.cluster.topology import cap_by_quota
-from roundel.core.rendezvous import protocol
-from roundel.core.rendezvous.protocol import MAX_RANKS, Message, ProtocolError, name_ranks
+from roundel.core.rendezvous import network, protocol
+from roundel.core.rendezvous.door import SPARE_CONNECTIONS, Caller, Door
+from roundel.core.rendezvous.protocol import Message, ProtocolError, field
+from roundel.core.rendezvous.ranks import MAX_LOCAL_RANKS, MAX_RANKS
+from roundel.core.rendezvous.roster import Claim, Departure, RefusedError, Roster
+from roundel.core.rendezvous.ticket import Ticket
 
-SPARE_CONNECTIONS = 64  # Beyond one per rank, for callers that have yet to prove the secret.
-_ACCEPT_RETRY_S = 0.01
+HELD_CONNECTIONS = 128  # From other hosts. Ranks beyond these are told to come back.
+OPEN_FILES = HELD_CONNECTIONS + SPARE_CONNECTIONS + 32  # Besides one per rank of this host.
+_CALLS_PER_S = 2000  # How often all that come back, taken together, may call.
+_SOONEST_S = 0.05
+_DRAIN_POLL_S = 0.002
 
-
-@dataclass(frozen=True)
-class Departure:
-    """`abrupt` means that the rank went from a world without closing its membership."""
-
-    rank: int
-    abrupt: bool
+__all__ = ["OPEN_FILES", "SPARE_CONNECTIONS", "Departure", "Server"]
 
 
-@dataclass(eq=False)
-class _Peer:
-    connection: socket.socket
-    credentials: bytes
-    challenge: str = field(default_factory=protocol.new_token)
-    trusted: bool = False
-    rank: int | None = None
-    members: tuple[int, ...] = ()
-    cpus: frozenset[int] = frozenset()
-    waiting: bool = False
+def come_back_s(ranks: int) -> float:
+    """The longest that a rank stays away while so many others do."""
+    return _SOONEST_S + ranks / _CALLS_PER_S
 
 
 class Server:
-    """Forms worlds out of the `size` ranks of one host, on a thread of its own, until `close`."""
+    """Forms worlds out of `size` ranks, on a thread of its own, until `close`.
 
-    def __init__(self, size: int, addresses: Sequence[str] = ()) -> None:
-        if not 1 <= size <= MAX_RANKS:
-            raise ValueError(f"A host runs from 1 to {MAX_RANKS} ranks, not {size}.")
+    It listens on `addresses` for ranks on other hosts. To say where a missing rank is, it takes
+    the name of each rank's host in `hosts`, or else how many ranks each host has in `slots`.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        addresses: Sequence[str] = (),
+        hosts: Sequence[str] = (),
+        slots: Mapping[str, int] | None = None,
+    ) -> None:
+        what, most = ("job", MAX_RANKS) if addresses else ("host", MAX_LOCAL_RANKS)
+        if not 1 <= size <= most:
+            raise ValueError(f"A {what} runs from 1 to {most} ranks, not {size}.")
         self._size = size
-        self._quota = cap_by_quota(1 << 30)
-        self._address = f"roundel-{protocol.new_token()}"
-        self._secret = protocol.new_token() + protocol.new_token()
-        self._peers: dict[int, _Peer] = {}  # By descriptor, oldest first.
-        self._claims: dict[int, _Peer] = {}  # By rank.
-        self._exited: set[int] = set()
-        self._departures: dict[int, Departure] = {}  # By rank, earliest first.
+        self._roster = Roster(size, hosts, slots or {}, self._deliver)
+        self._callers: dict[Claim, Caller] = {}
+        self._claims: dict[Caller, Claim] = {}
+        self._held = 0
+        self._away: set[Claim] = set()  # Told to come back for their answer.
+        self._told: set[int] = set()  # The ranks that have had an answer.
+        self._failure: str | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._listener = protocol.new_socket()
-        self._listener.bind(protocol.abstract_address(self._address))
-        self._listener.listen(MAX_RANKS)
-        self._listener.setblocking(False)
-        self._epoll = select.epoll()
-        self._epoll.register(self._listener, select.EPOLLIN)
+        remote = network.listen_on(addresses)
+        listeners = [network.listen_locally(), *remote]
+        secret = protocol.new_token() + protocol.new_token()
+        self.ticket = Ticket(tuple(map(network.endpoint_of, listeners)), secret)
+        self._door = Door(listeners, secret, self._handle, self._hung_up)
         self._thread = threading.Thread(target=self._serve, name="roundel-rendezvous", daemon=True)
         self._thread.start()
 
     def variables(self, rank: int) -> dict[str, str]:
         """What `connect` needs in the environment of `rank`."""
         return {
-            "ROUNDEL_RENDEZVOUS": self._address,
-            "ROUNDEL_SECRET_KEY": self._secret,
+            "ROUNDEL_RENDEZVOUS": ",".join(self.ticket.endpoints),
+            "ROUNDEL_SECRET_KEY": self.ticket.secret,
             "ROUNDEL_RANK": str(rank),
             "ROUNDEL_SIZE": str(self._size),
         }
@@ -76,30 +72,49 @@ class Server:
     def rank_exited(self, rank: int) -> None:
         """Fails everyone who waits for `rank`, now or later."""
         with self._lock:
-            self._step()
-            self._exited.add(rank)
-            self._departures.setdefault(rank, Departure(rank, abrupt=False))
-            for peer in list(self._claims.values()):
-                if peer.waiting and rank in peer.members:
-                    self._refuse(peer, _has_exited([rank]))
+            if self._closed:
+                return
+            self._door.step()
+            claim = self._roster.claims.get(rank)
+            caller = self._callers.get(claim) if claim else None
+            # On this host, the connection has ended already unless another process holds it.
+            if claim and not (caller and caller.is_local):
+                self._remove(claim, abrupt=True)
+                if caller is None:
+                    # It went unseen, and others may have left in good order because of that.
+                    departures = self._roster.departures
+                    self._roster.departures = {rank: departures[rank], **departures}
+            self._roster.exited(rank)
 
     def departures(self) -> list[Departure]:
         """The ranks that have left a world or exited, and not come back; the earliest first."""
         with self._lock:
-            self._step()
-            return list(self._departures.values())
+            if not self._closed:
+                self._door.step()
+            return list(self._roster.departures.values())
+
+    def fail(self, reason: str) -> None:
+        """Gives this answer to all who wait, now or later."""
+        with self._lock:
+            self._failure = reason
+            self._roster.refuse(self._roster.claims.values(), reason)
+
+    def drain(self, ranks: int, deadline: float) -> None:
+        """Waits until so many ranks have had their answers, or for the deadline."""
+        while time.monotonic() < deadline:
+            with self._lock:
+                if len(self._told) >= ranks and not self._door.is_sending():
+                    return
+            time.sleep(_DRAIN_POLL_S)
 
     def close(self) -> None:
         with self._lock:
             if self._closed:
                 return
             self._closed = True
-            self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
+            self._door.wake()
         self._thread.join()
-        for peer in list(self._peers.values()):
-            self._drop(peer)
-        self._listener.close()
-        self._epoll.close()
+        self._door.close()
 
     def __enter__(self) -> "Server":
         return self
@@ -109,162 +124,101 @@ class Server:
 
     def _serve(self) -> None:
         # Events are taken only under the lock, so that a caller can bring the state up to date.
-        activity = select.poll()
-        activity.register(self._epoll, select.POLLIN)
-        while not self._closed:
-            activity.poll()
+        while True:
+            self._door.wait()
             with self._lock:
-                self._step()
+                if self._closed:
+                    return
+                self._door.step()
 
-    def _step(self) -> None:
-        if self._closed:
-            return
-        for fd, _ in self._epoll.poll(0, len(self._peers) + 1):
-            if fd == self._listener.fileno():
-                self._accept()
-            elif fd in self._peers:
-                self._read(self._peers[fd])
-
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:  # Out of descriptors, most likely. The caller stays in the backlog.
-            time.sleep(_ACCEPT_RETRY_S)
-            return
-        connection.setblocking(False)
-        peer = _Peer(connection, connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        self._peers[connection.fileno()] = peer
-        # Edge-triggered events come in the order in which they happened, however late we look.
-        self._epoll.register(connection, select.EPOLLIN | select.EPOLLET)
-        _tell(peer, {"challenge": peer.challenge})
-        if len(self._peers) > self._size + SPARE_CONNECTIONS:
-            strangers = [each for each in self._peers.values() if not each.trusted]
-            held = Counter(each.credentials for each in strangers)
-            self._drop(max(strangers, key=lambda each: held[each.credentials]))
-
-    def _read(self, peer: _Peer) -> None:
-        try:
-            while peer.connection.fileno() >= 0:
-                self._handle(peer, protocol.receive(peer.connection))
-        except BlockingIOError:
-            pass
-        except (OSError, EOFError, ProtocolError):
-            self._drop(peer, abrupt=True)
-
-    def _handle(self, peer: _Peer, message: Message) -> None:
-        kind = message.get("kind")
-        if not peer.trusted:
-            self._authenticate(peer, message)
-        elif kind == "join" and peer.rank is None:
-            self._join(peer, message)
-        elif kind == "timeout" and isinstance(message.get("seconds"), float):
-            if peer.waiting:  # Otherwise its world formed just in time.
-                self._refuse(
-                    peer,
-                    f"{name_ranks(self._missing(peer))} did not call init within "
-                    f"{message['seconds']:g} s. If ranks start slowly, raise --start-timeout.",
-                )
+    def _handle(self, caller: Caller, message: Message) -> None:
+        kind, claim = message.get("kind"), self._claims.get(caller)
+        if kind == "join" and claim is None:
+            try:
+                self._join(caller, message)
+            except RefusedError as refusal:
+                self._told.add(message["rank"])
+                self._door.dismiss(caller, {"error": str(refusal)})
+        elif kind == "timeout" and claim:
+            self._roster.time_out(claim, field(message, "seconds", float))
+        elif kind == "leave":
+            claim = self._roster.claims.get(field(message, "rank", int))
+            if claim and claim.call == message.get("call"):
+                self._remove(claim, abrupt=False)
+            if not caller.dismissed:
+                self._door.dismiss(caller, {})
         else:
-            self._drop(peer, abrupt=kind != "leave")
+            raise ProtocolError("a message came out of turn")
 
-    def _authenticate(self, peer: _Peer, message: Message) -> None:
-        if protocol.proves(message, self._secret, "rank", peer.challenge):
-            _tell(peer, {"proof": protocol.proof(self._secret, "server", message.get("challenge"))})
-            peer.trusted = True
+    def _join(self, caller: Caller, request: Message) -> None:
+        self._roster.check_version(request)
+        claim = Claim.read(request)
+        overdue_s = field(request, "overdue_s", float)
+        earlier = self._roster.claims.get(claim.rank)
+        if earlier and earlier.call == claim.call:
+            claim = earlier
+        elif self._failure:
+            raise RefusedError(self._failure)
         else:
-            self._refuse(peer, "the launcher refused ROUNDEL_SECRET_KEY: it is not this job's.")
+            if earlier:
+                self._replace(earlier, claim)
+            self._roster.add(claim)
+        if overdue_s:
+            self._roster.time_out(claim, overdue_s)
+        self._attend(caller, claim)
 
-    def _join(self, peer: _Peer, request: Message) -> None:
-        if request.get("version") != roundel.__version__:
-            self._refuse(
-                peer,
-                f"this rank runs Roundel {request.get('version')!s:.40}, but its launcher runs "
-                f"{roundel.__version__}. Start both from the same installation.",
+    def _replace(self, earlier: Claim, claim: Claim) -> None:
+        """Between hosts, word of a rank's leaving can be late or lost."""
+        caller = self._callers.get(earlier)
+        is_same = (earlier.machine, earlier.pid) == (claim.machine, claim.pid)
+        if not is_same or (caller and caller.is_local):
+            raise RefusedError(
+                f"another process is already rank {claim.rank}. "
+                "A process that a rank starts inherits its variables, and must not call init."
             )
+        self._remove(earlier, abrupt=False)
+
+    def _attend(self, caller: Caller, claim: Claim) -> None:
+        if former := self._let_go(claim):
+            self._door.release(former).close()
+        if caller.is_local or self._held < HELD_CONNECTIONS:
+            self._callers[claim], self._claims[caller] = caller, claim
+            self._held += not caller.is_local
+            self._door.keep(caller)
+        elif claim.answer is None:
+            self._away.add(claim)
+            self._door.dismiss(caller, {"come_back_s": come_back_s(len(self._away))})
+        if claim.answer is not None:
+            self._deliver(claim, caller)
+
+    def _deliver(self, claim: Claim, caller: Caller | None = None) -> None:
+        caller = caller or self._callers.get(claim)
+        if caller is None or claim.answer is None:
             return
-        try:
-            rank = int(request["rank"])
-            peer.members = protocol.check_members(list(request["members"]), rank, self._size)
-            peer.cpus = frozenset(request["cpus"])
-        except (KeyError, TypeError, ValueError, OverflowError):
-            self._refuse(peer, f"the request doesn't fit this job of {self._size} ranks.")
-            return
-        if rank in self._claims:
-            self._refuse(
-                peer,
-                f"another process is already rank {rank}. "
-                "A process that a rank starts inherits its variables, and must not call init.",
-            )
-        elif gone := self._exited.intersection(peer.members):
-            self._departures.pop(rank, None)
-            self._refuse(peer, _has_exited(sorted(gone)))
+        self._told.add(claim.rank)
+        self._away.discard(claim)
+        if "error" in claim.answer:
+            self._let_go(claim)
+            self._roster.remove(claim, abrupt=False)
+        if claim in self._callers:
+            self._door.tell(caller, {**claim.answer, "held": True})
         else:
-            peer.rank, peer.waiting = rank, True
-            self._claims[rank] = peer
-            self._departures.pop(rank, None)
-            self._gather(peer)
+            self._door.dismiss(caller, claim.answer)
 
-    def _gather(self, peer: _Peer) -> None:
-        present = [self._claims[rank] for rank in peer.members if rank in self._claims]
-        for other in present:
-            if other.waiting and other.members != peer.members and peer.rank in other.members:
-                conflict = (
-                    f"rank {other.rank} asks for the world {list(other.members)} and rank "
-                    f"{peer.rank} for {list(peer.members)}. They must pass the same comm."
-                )
-                self._refuse(other, conflict)
-                self._refuse(peer, conflict)
-                return
-        if len(present) == len(peer.members) and not self._missing(peer):
-            self._admit(present)
+    def _hung_up(self, caller: Caller) -> None:
+        if claim := self._claims.get(caller):
+            self._let_go(claim)
+            self._remove(claim, abrupt=True)
 
-    def _missing(self, peer: _Peer) -> list[int]:
-        here = {
-            rank
-            for rank, other in self._claims.items()
-            if other.waiting and other.members == peer.members
-        }
-        return [rank for rank in peer.members if rank not in here]
+    def _remove(self, claim: Claim, abrupt: bool) -> None:
+        if caller := self._let_go(claim):
+            self._door.release(caller).close()
+        self._away.discard(claim)
+        self._roster.remove(claim, abrupt)
 
-    def _admit(self, world: list[_Peer]) -> None:
-        try:
-            segment = protocol.new_segment()
-        except OSError as error:
-            for peer in world:
-                self._refuse(peer, f"the launcher can't create shared memory: {error.strerror}.")
-            return
-        cores = min(len({cpu for peer in world for cpu in peer.cpus}), self._quota)
-        for peer in world:
-            peer.waiting = False
-            _tell(peer, {"cores": cores}, segment)
-        os.close(segment)
-
-    def _refuse(self, peer: _Peer, reason: str) -> None:
-        _tell(peer, {"error": reason})
-        # Closing with a message unread would reset the connection before the rank read the reason.
-        with contextlib.suppress(OSError):
-            peer.connection.shutdown(socket.SHUT_RDWR)
-            while peer.connection.recv(1):
-                pass
-        self._drop(peer)
-
-    def _drop(self, peer: _Peer, abrupt: bool = False) -> None:
-        del self._peers[peer.connection.fileno()]
-        self._epoll.unregister(peer.connection)
-        peer.connection.close()
-        if peer.rank is not None:
-            del self._claims[peer.rank]
-            self._departures[peer.rank] = Departure(peer.rank, abrupt)
-
-
-def _tell(peer: _Peer, message: Message, fd: int | None = None) -> None:
-    try:
-        protocol.send(peer.connection, message, fd)
-    except OSError:
-        # Both ends now see the end of the connection, so neither waits for the other.
-        with contextlib.suppress(OSError):
-            peer.connection.shutdown(socket.SHUT_RDWR)
-
-
-def _has_exited(ranks: list[int]) -> str:
-    return f"{name_ranks(ranks)} exited while others wait for it. Every rank must call init."
+    def _let_go(self, claim: Claim) -> Caller | None:
+        caller = self._callers.pop(claim, None)
+        if caller:
+            del self._claims[caller]
+            self._held -= not caller.is_local
+        return caller
