@@ -9,6 +9,7 @@ from roundel.cluster.hosts import quote
 
 MAX_DEPTH = 20
 MAX_ALIASES = 100
+MAX_VALUE = 4096
 
 _YAML = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_YAML + name for name in ("str", "int", "float", "bool", "timestamp")}
@@ -39,6 +40,8 @@ def text_of(pair: Pair) -> str | None:
         return None
     if not isinstance(node, yaml.ScalarNode) or node.tag not in _PLAIN_TAGS:
         raise Mistake(line, f"{key} must be one plain value.")
+    if len(node.value) > MAX_VALUE:
+        raise Mistake(line, f"{key} is longer than the limit of {MAX_VALUE} characters.")
     if re.search(r"[\0\n\ud800-\udfff\ufffd]", node.value):
         raise Mistake(line, f"{key} must be one line of UTF-8 text, not {quote(node.value)}.")
     return str(node.value)
@@ -53,7 +56,8 @@ def pairs(node: yaml.Node, what: str, merged: set[yaml.Node] | None = None) -> l
         found = quote(node.value) if isinstance(node, yaml.ScalarNode) else "a list"
         raise Mistake(node.start_mark.line, f"{what} must hold `key: value` lines, not {found}.")
     merged.add(node)
-    entries, sources = [], []
+    entries: list[Pair] = []
+    sources: list[yaml.Node] = []
     for key, value in node.value:
         if key.tag == _YAML + "merge":
             sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
@@ -90,7 +94,7 @@ def _parse(text: str) -> yaml.Node | None:
         unclosed = (error.context or "").startswith(("while scanning", "while parsing a flow"))
         mark = (error.context_mark if unclosed else None) or error.problem_mark
         reason = ", ".join(filter(None, (error.context, error.problem)))
-        raise Mistake(mark.line if mark else line, f"This is not YAML: {reason}.") from None
+        raise Mistake(mark.line if mark else line, f"This is not YAML: {reason[:200]}.") from None
     except yaml.reader.ReaderError as error:
         reason = f"This is not YAML: it has the character U+{error.character:04X}."
         raise Mistake(text.count("\n", 0, error.position), reason) from None

@@ -45,7 +45,7 @@ def visible_devices(environ: Mapping[str, str], root: Path = Path("/")) -> list[
 
 
 def device_index(
-    local_rank: int, local_size: int, environ: Mapping[str, str], root: Path = Path("/")
+    local_rank: int, local_size: int | None, environ: Mapping[str, str], root: Path = Path("/")
 ) -> int:
     """The place, among its visible devices, of the one that a rank should use."""
     count = len(visible_devices(environ, root))
@@ -54,9 +54,13 @@ def device_index(
     return local_rank % count
 
 
-def _has_its_own(count: int, local_rank: int, local_size: int, environ: Mapping[str, str]) -> bool:
+def _has_its_own(
+    count: int, local_rank: int, local_size: int | None, environ: Mapping[str, str]
+) -> bool:
     """Whether Slurm gave these GPUs to this rank alone, and not to a launcher that started it."""
-    per_task = environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    # The first is what `srun --gpus-per-task` leaves; the second comes from sbatch and salloc.
+    bound = re.search(r"per_task:([0-9]+)", environ.get("SLURMD_TRES_BIND", ""))
+    per_task = bound[1] if bound else environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     if per_task != str(count) or environ.get("SLURM_LOCALID") != str(local_rank):
         return False
     try:

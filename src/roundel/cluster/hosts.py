@@ -71,4 +71,4 @@ def read_lines(path: str | os.PathLike[str], limit_bytes: int) -> list[str]:
         raise ValueError(f"Can't read {os.fspath(path)!r}: {error.strerror}.") from None
     if len(data) > limit_bytes:
         raise ValueError(f"{os.fspath(path)!r} is larger than the limit of {limit_bytes} bytes.")
-    return re.split(r"\r*\n|\r", data.decode(json.detect_encoding(data), "replace"))
+    return re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))

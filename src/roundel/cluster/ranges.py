@@ -3,8 +3,12 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
+from typing import TypeVar
 
 from roundel.cluster.hosts import MAX_HOSTS, quote, read_slots
+
+_Item = TypeVar("_Item")
 
 _ENTRY = re.compile(r"(?:[^\[\],\s]|\[[^\[\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -28,9 +32,14 @@ def expand_hosts(text: str) -> list[str]:
         if len(names) + count > MAX_HOSTS:
             raise ValueError(f"{quote(text)} {_TOO_MANY}")
         choices = [[f"{n:0{w}}" for numbers, w in each for n in numbers] for each in brackets]
-        for chosen in itertools.product(*choices):
-            names.append(words[0] + "".join(map(str.__add__, chosen, words[1:])))
+        # Slurm's order: the last bracket turns fastest, then the first, then the second.
+        for chosen in itertools.product(*_turned(choices)):
+            names.append(words[0] + "".join(map(str.__add__, _turned(chosen), words[1:])))
     return names
+
+
+def _turned(items: Sequence[_Item]) -> list[_Item]:
+    return [*reversed(items[:-1]), *items[-1:]]
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:

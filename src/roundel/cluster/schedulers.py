@@ -53,7 +53,9 @@ def allocation(environ: Mapping[str, str], root: Path = Path("/")) -> Allocation
 def _slurm(environ: Mapping[str, str], _: Path) -> Mapping[str, int]:
     names = expand_hosts(environ["SLURM_JOB_NODELIST"])
     # SLURM_TASKS_PER_NODE is always set, and counts the CPUs if no tasks were asked for.
-    if environ.get("SLURM_NTASKS") or environ.get("SLURM_NTASKS_PER_NODE"):
+    tasks = environ.get("SLURM_NTASKS") or environ.get("SLURM_NTASKS_PER_NODE")
+    # The one task of `srun --gres=gpu:4 --pty bash` is the shell, and says nothing of ranks.
+    if tasks and not environ.get("SLURM_NTASKS") == environ.get("SLURM_STEP_NUM_TASKS") == "1":
         return _slurm_tasks(environ, names)
     gpus = _gpus_from_scontrol(environ) or _gpus_from_variables(environ, names)
     per_gpu = read_slots(environ.get("SLURM_NTASKS_PER_GPU") or "1")
@@ -66,13 +68,27 @@ def _slurm_tasks(environ: Mapping[str, str], names: list[str]) -> Mapping[str, i
     if not environ.get("SLURM_TASKS_PER_NODE"):
         if per_node := environ.get("SLURM_NTASKS_PER_NODE"):
             return dict.fromkeys(names, read_slots(per_node))
-        return _spread(expand_counts(environ["SLURM_NTASKS"])[0], names)
+        return _spread(_total_tasks(environ), names)
     counts = expand_counts(environ["SLURM_TASKS_PER_NODE"])
     if len(counts) != len(names):  # Within a step, such as `srun --pty bash`, they are the step's.
         names = expand_hosts(environ.get("SLURM_STEP_NODELIST", "")) or names
     if len(counts) != len(names):
         raise ValueError(f"SLURM_TASKS_PER_NODE has {len(counts)} counts for {len(names)} hosts.")
-    return dict(zip(names, counts, strict=True))
+    # `sbatch -N2 -n4 --ntasks-per-node=3` leaves 3(x2), and means 4 tasks.
+    tasks = dict(zip(names, counts, strict=True))
+    surplus = sum(tasks.values()) - _total_tasks(environ) if environ.get("SLURM_NTASKS") else 0
+    while surplus > 0:
+        most = max(tasks.values())
+        for name in [name for name in reversed(tasks) if tasks[name] == most][:surplus]:
+            tasks[name] -= 1
+            surplus -= 1
+    return tasks
+
+
+def _total_tasks(environ: Mapping[str, str]) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text := environ["SLURM_NTASKS"]):
+        raise ValueError(f"SLURM_NTASKS must be a whole number, not {quote(text)}.")
+    return int(text)
 
 
 def _gpus_from_scontrol(environ: Mapping[str, str]) -> Mapping[str, int]:

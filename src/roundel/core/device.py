@@ -10,18 +10,29 @@ def device() -> int:
     or none. With more ranks than GPUs, the indices wrap around. It may be called before `init`,
     and neither imports a framework nor starts a driver.
     """
-    from roundel.cluster.devices import device_index
+    from roundel.cluster.devices import device_index, visible_devices
 
-    return device_index(*_place_on_host(), os.environ)
+    local_rank, local_size = _place_on_host()
+    if local_rank is None and len(visible_devices(os.environ)) > 1:
+        raise ValueError(
+            "device(): the launcher doesn't say which of its host's processes this one is. "
+            "Call init() first."
+        )
+    return device_index(local_rank or 0, local_size, os.environ)
 
 
-def _place_on_host() -> tuple[int, int]:
+def _place_on_host() -> tuple[int | None, int | None]:
     """Among all of the launcher's processes, since those outside a smaller world have GPUs too."""
     from roundel.core import world
+    from roundel.core.rendezvous.foreign import detect
     from roundel.core.settings import Variables
 
     if world.current is not None:
         membership = world.current.membership
         return membership.launcher_local_rank, membership.launcher_local_size
-    variables = Variables()
-    return variables.integer("LOCAL_RANK", 0), variables.integer("LOCAL_SIZE", 1)
+    variables, task = Variables(os.environ), detect(os.environ)
+    if variables.text("LOCAL_RANK") and (variables.text("RENDEZVOUS") or task is None):
+        return variables.integer("LOCAL_RANK", 0), variables.integer("LOCAL_SIZE", 1)
+    if task is None or task.size == 1:
+        return 0, 1
+    return task.local_rank, task.local_size

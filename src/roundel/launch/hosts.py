@@ -14,6 +14,7 @@ from roundel.launch.names import identify, is_this_host
 __all__ = ["assign", "is_this_host", "parse_hosts", "read_hostfile"]
 
 MAX_FILE_BYTES = 16 << 20
+MAX_LINE = 1 << 20
 ONE_HOST = "this release runs on one host"
 NO_ELASTIC = "this release has no elastic mode"
 
@@ -92,6 +93,8 @@ def _read(lines: Sequence[str], source: str, numbered: bool) -> list[Host]:
 
 
 def _hosts_of(line: str) -> Iterator[Host]:
+    if len(line) > MAX_LINE:
+        raise ValueError(f"A line is limited to {MAX_LINE} characters.")
     # A byte-order mark is also found where two files were joined.
     text = " ".join(line.partition("#")[0].replace("\ufeff", "").split())
     text = re.sub(r" ?= ?", "=", text)

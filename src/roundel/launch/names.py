@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from roundel.cluster.hosts import ip_address
+from roundel.core.rendezvous import own_addresses
 
 _PATIENCE_S = 3.0
 _THREADS = 64
@@ -123,12 +124,6 @@ def _marks(name: str) -> frozenset[str]:
 
 def _is_own_address(text: str) -> bool:
     address = ip_address(text)
-    if address is None or address.is_loopback:
-        return address is not None
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-    try:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.bind((text, 0))
-    except OSError:
-        return False
-    return True
+    if address is not None and (address.is_loopback or address.is_unspecified):
+        return True
+    return text in own_addresses({})
