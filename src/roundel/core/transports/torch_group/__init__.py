@@ -5,10 +5,20 @@ Only this file can be imported without loading PyTorch.
 """
 
 import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
 
+from roundel.cluster.devices import visible_devices
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 from roundel.core.transports.base import DeviceTransport, HostTransport
+
+if TYPE_CHECKING:
+    from roundel.core.transports.torch_group.devices import Devices
+
+# For the binding, while the world's routes have Route.TORCH.
+latest_devices: "Devices | None" = None
 
 
 def missing() -> str | None:
@@ -28,12 +38,22 @@ def connect(membership: Membership, settings: Settings) -> HostTransport:
         )
     from roundel.core.transports.torch_group.gloo import Gloo
 
-    return Gloo(membership)
+    return Gloo(membership, settings)
 
 
 def offer(membership: Membership, settings: Settings) -> str | None:
-    return None
+    """Starts no driver, as scripts often set CUDA_VISIBLE_DEVICES or fork after `init`."""
+    if settings.device_operations == "host" or sys.modules.get("torch") is None:
+        return None
+    from roundel.core.transports.torch_group import _compat
+
+    accelerator = _compat.find_accelerator()
+    return accelerator.library if accelerator and visible_devices(os.environ) else None
 
 
 def connect_devices(membership: Membership, settings: Settings) -> DeviceTransport | None:
-    return None
+    from roundel.core.transports.torch_group import devices
+
+    global latest_devices
+    latest_devices = devices.connect(membership, settings)
+    return latest_devices

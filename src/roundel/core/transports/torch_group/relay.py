@@ -1,4 +1,4 @@
-"""Passes notes among the members of a group that is forming, so that Gloo can trade addresses.
+"""Passes notes among the members of a group that is forming, such as their addresses.
 
 PyTorch's TCPStore would do, but it lets anyone in, asks the DNS about each connection, and can't
 be interrupted. Here each rank has a relay, and a group uses that of its first member, so forming
@@ -13,13 +13,15 @@ import secrets
 import socket
 import struct
 import threading
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _SECRET_BYTES = 16
 _TOPIC_BYTES = hashlib.sha256().digest_size
 _GREETING_S = 60
-_SIZES = struct.Struct("!HI")  # Of a note's key and of its value.
+_REQUEST = struct.Struct("!?HI")  # Whether it writes, and the sizes of the key and the value.
+_REPLY = struct.Struct("!I")
 _MAX_VALUE_BYTES = 16 << 20
 
 
@@ -37,12 +39,13 @@ def listen(address: str) -> socket.socket:
 
 @dataclass
 class _Topic:
-    notes: list[bytes] = field(default_factory=list)
-    readers: set[asyncio.StreamWriter] = field(default_factory=set)
+    notes: dict[bytes, bytes] = field(default_factory=dict)
+    written: dict[bytes, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
+    members: int = 0
 
 
 class Relay:
-    """Sends each note to all who have joined its topic, or join it later."""
+    """Keeps the notes of each topic until all who have joined it have left."""
 
     def __init__(self, address: str) -> None:
         listener = listen(address)
@@ -87,47 +90,55 @@ class Relay:
                 return
             name = await reader.readexactly(_TOPIC_BYTES)
             topic = self._topics.setdefault(name, _Topic())
-            topic.readers.add(writer)
+            topic.members += 1
             try:
-                writer.write(b"".join(topic.notes))
-                await _pass_on(reader, topic)
+                await _answer(reader, writer, topic)
             finally:
-                topic.readers.remove(writer)
-                if not topic.readers:
+                topic.members -= 1
+                if not topic.members:
                     del self._topics[name]
 
 
-async def _pass_on(reader: asyncio.StreamReader, topic: _Topic) -> None:
+async def _answer(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, topic: _Topic
+) -> None:
     while True:
-        sizes = await reader.readexactly(_SIZES.size)
-        key_bytes, value_bytes = _SIZES.unpack(sizes)
+        writes, key_bytes, value_bytes = _REQUEST.unpack(await reader.readexactly(_REQUEST.size))
         if value_bytes > _MAX_VALUE_BYTES:
             return
-        topic.notes.append(sizes + await reader.readexactly(key_bytes + value_bytes))
-        for each in topic.readers:
-            each.write(topic.notes[-1])
+        key = await reader.readexactly(key_bytes)
+        if writes:
+            topic.notes[key] = await reader.readexactly(value_bytes)
+            topic.written[key].set()
+        else:
+            await topic.written[key].wait()
+            writer.write(_REPLY.pack(len(topic.notes[key])) + topic.notes[key])
 
 
 class Notes:
-    """One member's view of a topic. A relay forgets a topic when all have left it."""
+    """One member's view of a topic. The time-out is for reaching the relay's host; 0 is none."""
 
-    def __init__(self, relay: Contact, topic: str) -> None:
-        self._socket = socket.create_connection((relay.address, relay.port), timeout=None)
+    def __init__(self, relay: Contact, topic: str, timeout_s: float) -> None:
+        try:
+            self._socket = socket.create_connection((relay.address, relay.port), timeout_s or None)
+        except OSError as error:
+            raise ConnectionError(
+                f"can't reach port {relay.port} of {relay.address} to form a group: {error}"
+            ) from None
+        self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(bytes.fromhex(relay.secret) + hashlib.sha256(topic.encode()).digest())
         self._incoming = self._socket.makefile("rb")
         self._known: dict[str, bytes] = {}
 
     def write(self, key: str, value: bytes) -> None:
-        name = key.encode()
-        self._socket.sendall(_SIZES.pack(len(name), len(value)) + name + value)
+        self._request(True, key.encode(), value)
 
     def read(self, key: str) -> bytes:
         """Waits until a member has written it."""
-        while key not in self._known:
-            key_bytes, value_bytes = _SIZES.unpack(self._receive(_SIZES.size))
-            name = self._receive(key_bytes).decode()
-            self._known[name] = self._receive(value_bytes)
+        if key not in self._known:
+            self._request(False, key.encode(), b"")
+            self._known[key] = self._receive(*_REPLY.unpack(self._receive(_REPLY.size)))
         return self._known[key]
 
     def interrupt(self) -> None:
@@ -138,7 +149,9 @@ class Notes:
     def close(self) -> None:
         self._incoming.close()
         self._socket.close()
-        self._known.clear()
+
+    def _request(self, writes: bool, key: bytes, value: bytes) -> None:
+        self._socket.sendall(_REQUEST.pack(writes, len(key), len(value)) + key + value)
 
     def _receive(self, count: int) -> bytes:
         data = self._incoming.read(count)
