@@ -1,6 +1,7 @@
 """The YAML file of `--config-file`, and `--check-build`."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -92,6 +93,7 @@ def test_flags_beat_the_file_even_when_they_say_zero(read):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", " \t# it's so\n\t\n"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace("  ", "\t", 1),
         CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("10", "010"),
         CLEAN.replace("2.5", "25e-1").replace("false", "'No'"),
@@ -109,6 +111,20 @@ def test_flags_beat_the_file_even_when_they_say_zero(read):
 def test_a_file_reads_as_the_clean_one(read, content, capsys):
     assert read(content) == MEANING
     assert capsys.readouterr().err == ""
+
+
+def test_a_name_outside_of_the_locale_reaches_the_ranks(tmp_path):
+    (tmp_path / "job.yaml").write_text("timeline:\n  filename: Zoë.json\n", encoding="utf-8")
+    code = """if True:
+        import argparse, os
+        from roundel.cli import config_file
+        config_file.apply("job.yaml", options := argparse.Namespace())
+        os.write(1, os.fsencode(options.TIMELINE))
+    """
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", code]
+    name = subprocess.check_output(command, cwd=tmp_path, env=os.environ | ascii_only, timeout=60)
+    assert name.decode() == "Zoë.json"
 
 
 def test_an_empty_file_sets_nothing(read):

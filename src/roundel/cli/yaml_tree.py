@@ -1,5 +1,6 @@
 """YAML as a tree of nodes that know their lines. No object is ever built from the file."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -29,7 +30,10 @@ class Mistake(Exception):
 
 def read(lines: Sequence[str]) -> list[Pair]:
     """The keys at the top of a file, each with its line and its value."""
-    root = _parse("\n".join(map(_with_spaces, lines)))
+    # A tab stands for one level, whatever the lines that have spaces take for that.
+    indents = (re.match(r"( +)[^\s#]", line) for line in lines)
+    level = min((len(match[1]) for match in indents if match), default=2)
+    root = _parse("\n".join(_with_spaces(line, min(level, 8)) for line in lines))
     return pairs(root, "The file") if root else []
 
 
@@ -44,7 +48,7 @@ def text_of(pair: Pair) -> str | None:
         raise Mistake(line, f"{key} is longer than the limit of {MAX_VALUE} characters.")
     if re.search(r"[\0\n\ud800-\udfff\ufffd]", node.value):
         raise Mistake(line, f"{key} must be one line of UTF-8 text, not {quote(node.value)}.")
-    return str(node.value)
+    return os.fsdecode(node.value.encode())  # So it can go in a variable, whatever the locale.
 
 
 def pairs(node: yaml.Node, what: str, merged: set[yaml.Node] | None = None) -> list[Pair]:
@@ -63,16 +67,18 @@ def pairs(node: yaml.Node, what: str, merged: set[yaml.Node] | None = None) -> l
             sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
         elif isinstance(key, yaml.ScalarNode):
             entries.append((key.value.lower().replace("-", "_"), key.start_mark.line, value))
+    taken = {name for name, _, _ in entries}
     for source in sources:
-        own = {name for name, _, _ in entries}
-        entries += [pair for pair in pairs(source, "<<", merged) if pair[0] not in own]
+        more = [pair for pair in pairs(source, "<<", merged) if pair[0] not in taken]
+        taken.update(name for name, _, _ in more)
+        entries += more
     return entries
 
 
-def _with_spaces(line: str) -> str:
+def _with_spaces(line: str, tab_width: int) -> str:
     line = line.replace("\ufeff", "")
     text = line.lstrip(" \t\xa0")
-    indent = " " * len(line[: len(line) - len(text)].expandtabs())
+    indent = " " * len(line[: len(line) - len(text)].expandtabs(tab_width))
     return indent + _ODD_SPACE.sub(lambda match: match[1] or " ", text)
 
 

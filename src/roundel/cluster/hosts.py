@@ -12,7 +12,7 @@ MAX_SLOTS = 100_000
 # No leading dash and no shell syntax: a name is safe as a word of any command.
 _NAME = re.compile(r"\w[\w-]*(\.\w[\w-]*)*\.?", re.ASCII)
 _USER = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)
-_IPV6 = re.compile(r"[0-9A-Fa-f:.]+(%\w[\w.-]*)?", re.ASCII)
+_ADDRESS = re.compile(r"[0-9A-Fa-f:.]+(%\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Host:
 
 def ip_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(name)
+        return ipaddress.ip_address(name) if _ADDRESS.fullmatch(name) else None
     except ValueError:
         return None
 
@@ -47,7 +47,7 @@ def _is_name(name: str) -> bool:
         return False
     # The C library would read `4` as 0.0.0.4, and `10.0.0.010` as 10.0.0.8.
     if ":" in name or name.rstrip(".").rpartition(".")[2].isdigit():
-        return bool(_IPV6.fullmatch(name) and ip_address(name))
+        return ip_address(name) is not None
     return _NAME.fullmatch(name) is not None
 
 

@@ -66,7 +66,7 @@ def is_this_host(name: str) -> bool:
     name = _plain(name)
     if _needs_lookup(name) and not _resolver.knows(name):
         _resolver.look_up([name])
-    return _HERE in _marks(name)
+    return _HERE in _marks(name, own_addresses({}))
 
 
 def identify(names: Sequence[str]) -> dict[str, str]:
@@ -76,7 +76,8 @@ def identify(names: Sequence[str]) -> dict[str, str]:
     if len(distinct) == 1:
         return plain
     _resolver.look_up(filter(_needs_lookup, distinct))
-    marks = {name: _marks(name) for name in distinct}
+    own = own_addresses({})
+    marks = {name: _marks(name, own) for name in distinct}
     parent: dict[str, str] = {}
 
     def find(key: str) -> str:
@@ -114,16 +115,14 @@ def _needs_lookup(name: str) -> bool:
     return not (_is_own_name(name) or ip_address(name))
 
 
-def _marks(name: str) -> frozenset[str]:
+def _marks(name: str, own: list[str]) -> frozenset[str]:
     """What two names have in common if they mean one host."""
     addresses = frozenset([name]) if ip_address(name) else _resolver.addresses(name)
-    if _is_own_name(name) or any(map(_is_own_address, addresses)):
+    if _is_own_name(name) or any(each in own or _is_always_here(each) for each in addresses):
         return frozenset([_HERE])
     return addresses
 
 
-def _is_own_address(text: str) -> bool:
+def _is_always_here(text: str) -> bool:
     address = ip_address(text)
-    if address is not None and (address.is_loopback or address.is_unspecified):
-        return True
-    return text in own_addresses({})
+    return address is not None and (address.is_loopback or address.is_unspecified)
