@@ -95,14 +95,14 @@ def module() -> Any:
     return loaded if loaded and loaded.Is_initialized() and not loaded.Is_finalized() else None
 
 
-def obstacle(size: int, environ: Mapping[str, str] = os.environ) -> str | None:
-    """Why `start` would not give a world of `size` processes, or None. It starts nothing."""
+def obstacle(size: int | None, environ: Mapping[str, str] = os.environ) -> str | None:
+    """Why `start` would not give a world of `size` processes, or of any size. It starts nothing."""
     loaded = sys.modules.get("mpi4py.MPI")
     if _is_forked_child or (loaded and loaded.Is_finalized()):
         return "MPI has been finalized, or this process was forked, and it can't be started again"
     if running := module():
         return _size_obstacle(running.COMM_WORLD.size, size)
-    if size > 1 and not _protocols(environ):
+    if size and size > 1 and not _protocols(environ):
         return (
             "the job's launcher offers MPI no way to connect. Start the job with "
             "`roundel run --mpi`, `mpiexec`, or `srun` with `--mpi=pmi2` or `--mpi=pmix`"
@@ -111,10 +111,10 @@ def obstacle(size: int, environ: Mapping[str, str] = os.environ) -> str | None:
     return missing() if found is None else launcher_obstacle(found, size, environ)
 
 
-def launcher_obstacle(found: Library, size: int, environ: Mapping[str, str]) -> str | None:
+def launcher_obstacle(found: Library, size: int | None, environ: Mapping[str, str]) -> str | None:
     """Why this library can't start `size` processes under the launcher that set `environ`."""
     offered = _protocols(environ)
-    if size == 1 and not offered and not {"SLURM_STEP_ID", "PMI_FD"} & environ.keys():
+    if size in (1, None) and not offered and not {"SLURM_STEP_ID", "PMI_FD"} & environ.keys():
         return None
     usable = offered & found.protocols
     if not usable:
@@ -128,8 +128,8 @@ def launcher_obstacle(found: Library, size: int, environ: Mapping[str, str]) -> 
         counts = ["PMI_SIZE"]
     else:
         counts = ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
-    count = next((environ[name] for name in counts if environ.get(name, "").isdecimal()), size)
-    return _size_obstacle(int(count), size)
+    count = next((environ[name] for name in counts if environ.get(name, "").isdecimal()), None)
+    return None if count is None else _size_obstacle(int(count), size)
 
 
 def _protocols(environ: Mapping[str, str]) -> set[str]:
@@ -150,8 +150,8 @@ def _is_socket(fd: str) -> bool:
         return False
 
 
-def _size_obstacle(found: int, size: int) -> str | None:
-    if found == size:
+def _size_obstacle(found: int, size: int | None) -> str | None:
+    if size in (found, None):
         return None
     return (
         f"MPI's world has size {found}, and the job has size {size}. Start the job with "
@@ -170,7 +170,15 @@ def start() -> "Intracomm":
     if not MPI.Is_initialized():
         # Without the script's own calls, those of `init` and of the carrier never overlap.
         alone = Settings.read().mpi_threads_disabled
-        MPI.Init_thread(MPI.THREAD_SERIALIZED if alone else MPI.THREAD_MULTIPLE)
+        level = MPI.THREAD_SERIALIZED if alone else MPI.THREAD_MULTIPLE
+        # mpi4py's own call keeps the GIL, which would stop the rendezvous from timing it out.
+        # As for the linker, a preloaded profiler's function comes first.
+        preloaded = getattr(ctypes.CDLL(None), "MPI_Init_thread", None)
+        initialize = preloaded or ctypes.CDLL(MPI.__file__).MPI_Init_thread
+        if code := initialize(None, None, level, ctypes.byref(ctypes.c_int())):
+            raise MPI.Exception(code)
+        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
         _started_here = True
     return MPI.COMM_WORLD
 
@@ -195,6 +203,27 @@ def thread_obstacle(settings: Settings) -> str | None:
         f'MPI was started with the thread level "{name}", and Roundel calls it from a thread of '
         'its own. Ask for "multiple", which is the default of mpi4py.rc.thread_level'
     )
+
+
+def ranks_within(part: Any, whole: Any) -> list[int]:
+    """The ranks that the processes of one communicator have in another, with -1 for a stranger."""
+    theirs, everyone = part.Get_group(), whole.Get_group()
+    try:
+        ranks = theirs.Translate_ranks(None, everyone)
+    finally:
+        theirs.Free()
+        everyone.Free()
+    return sorted(-1 if rank == module().UNDEFINED else rank for rank in ranks)
+
+
+def is_left_to_us() -> bool:
+    """Whether the script has told mpi4py not to start MPI, as it would for Horovod's `init`."""
+    return "mpi4py" in sys.modules and not sys.modules["mpi4py"].rc.initialize
+
+
+def start_on_import() -> None:
+    """Overrides `mpi4py.rc.initialize = False`, for a script that believes MPI to be running."""
+    os.environ.setdefault("MPI4PY_RC_INITIALIZE", "1")
 
 
 def note_failure() -> None:
