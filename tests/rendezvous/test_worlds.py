@@ -12,7 +12,7 @@ import pytest
 
 from roundel.cluster.topology import cap_by_quota
 from roundel.core.errors import HorovodInternalError
-from roundel.core.rendezvous import MAX_LOCAL_RANKS, Server, connect
+from roundel.core.rendezvous import MAX_LOCAL_RANKS, MAX_RANKS, Server, roster
 from roundel.core.rendezvous.ranks import name_ranks
 from roundel.core.settings import SettingError
 
@@ -220,9 +220,12 @@ def test_ranks_are_named_in_spans():
     assert name_ranks([7, 0, 1, 2, 5, 8]) == "ranks 0-2, 5, 7-8"
 
 
-def test_a_host_has_a_limit():
-    with pytest.raises(ValueError, match="1024"):
-        Server(MAX_LOCAL_RANKS + 1)
+def test_a_job_and_a_host_have_limits(ranks, monkeypatch):
+    with pytest.raises(ValueError, match="131072"):
+        Server(MAX_RANKS + 1)
+    monkeypatch.setattr(roster, "MAX_LOCAL_RANKS", 2)
+    with pytest.raises(HorovodInternalError, match="b has 3 ranks. A host runs at most 2"):
+        ranks(4, hosts="abbb").join_all()
 
 
 @pytest.mark.slow

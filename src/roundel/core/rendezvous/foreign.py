@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from roundel.cluster.ranges import expand_counts, expand_hosts
@@ -41,6 +41,12 @@ def detect(environ: _Environ) -> Task | None:
     return inner if outer.size and (inner.size or 0) > outer.size else outer
 
 
+def sign_of_others(environ: _Environ) -> str | None:
+    """A variable that speaks of several processes, for when `detect` finds no launcher."""
+    names = "ROUNDEL_SIZE", "HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+    return _joined(environ, *(name for name in names if (_number(environ, name) or 0) > 1)) or None
+
+
 def _number(environ: _Environ, *names: str) -> int | None:
     for name in names:
         text = environ.get(name, "").strip()
@@ -63,7 +69,11 @@ def _torch(environ: _Environ) -> Task | None:
     # Not the restart count, which differs from node to node.
     job = _joined(environ, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
     task = _task("torchrun", environ, "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE", job)
-    return task if task and task.size else None
+    if task is None or not task.size:
+        return None
+    if task.local_size is None and environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+        return replace(task, local_rank=task.rank, local_size=task.size)
+    return task
 
 
 def _open_mpi(environ: _Environ) -> Task | None:
@@ -117,6 +127,8 @@ def _srun(environ: _Environ) -> Task | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, and runs once.
     rank, size = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_NUM_TASKS")
     if rank is None or not size or (_number(environ, "SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+        return None
+    if _number(environ, "PMI_SIZE") not in (None, size):  # Another launcher runs inside the step.
         return None
     # What a user starts in the shell of `srun -n 4 --pty bash` runs once too.
     if (

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from roundel.core.rendezvous.protocol import new_token
-from roundel.core.settings import Variables
+from roundel.core.settings import Settings, Variables
 
 LOOPBACK = "127.0.0.1"
 _MOST_ADDRESSES = 16
@@ -35,13 +35,14 @@ def machine() -> str:
 
 def own_addresses(environ: Mapping[str, str]) -> list[str]:
     """Those at which other hosts might reach this one, IPv4 first. It sends no packet."""
-    variables = Variables(environ)
     found = sorted(_interfaces(), key=lambda each: each[1].version)
-    if names := variables.text("GLOO_IFACE"):
-        chosen = [ip for name in names.split(",") for owner, ip in found if owner == name.strip()]
+    if names := Settings.read(environ).gloo_interfaces:
+        chosen = [ip for name in names for owner, ip in found if owner == name]
         if not chosen:
             usable = ", ".join(dict.fromkeys(name for name, _ in found))
-            raise variables.error("GLOO_IFACE", f"one of {socket.gethostname()}'s ({usable})")
+            raise Variables(environ).error(
+                "GLOO_IFACE", f"one of {socket.gethostname()}'s ({usable})"
+            )
     else:
         chosen = [ip for _, ip in found if not ip.is_loopback]
     return [*dict.fromkeys(map(str, chosen))][:_MOST_ADDRESSES] or [LOOPBACK]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from roundel.core.rendezvous import network, protocol
 from roundel.core.rendezvous.door import SPARE_CONNECTIONS, Caller, Door
 from roundel.core.rendezvous.protocol import Message, ProtocolError, field
-from roundel.core.rendezvous.ranks import MAX_LOCAL_RANKS, MAX_RANKS
+from roundel.core.rendezvous.ranks import MAX_RANKS
 from roundel.core.rendezvous.roster import Claim, Departure, RefusedError, Roster
 from roundel.core.rendezvous.ticket import Ticket
 
@@ -39,9 +39,8 @@ class Server:
         hosts: Sequence[str] = (),
         slots: Mapping[str, int] | None = None,
     ) -> None:
-        what, most = ("job", MAX_RANKS) if addresses else ("host", MAX_LOCAL_RANKS)
-        if not 1 <= size <= most:
-            raise ValueError(f"A {what} runs from 1 to {most} ranks, not {size}.")
+        if not 1 <= size <= MAX_RANKS:
+            raise ValueError(f"A job runs from 1 to {MAX_RANKS} ranks, not {size}.")
         self._size = size
         self._roster = Roster(size, hosts, slots or {}, self._deliver)
         self._callers: dict[Claim, Caller] = {}

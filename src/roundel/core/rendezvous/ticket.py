@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from roundel.core.rendezvous import network
 
+MAX_TICKET_BYTES = 2048
+
 
 @dataclass(frozen=True)
 class Ticket:
