@@ -38,6 +38,7 @@ def loss_of(params, images, labels):
 
 def main():
     rd.init()
+    rd.use_device()
     images, labels = load_digits(return_X_y=True)
     images = (images / 16).astype(np.float32)
     # Every rank has the same seed, so that all shuffle alike and their shards don't overlap.

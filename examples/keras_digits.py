@@ -37,6 +37,7 @@ class Progress(keras.callbacks.Callback):
 
 def main():
     hvd.init()
+    hvd.use_device()
     keras.utils.set_random_seed(hvd.rank())  # The broadcast makes the weights agree.
 
     digits = load_digits()

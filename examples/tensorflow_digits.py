@@ -14,6 +14,7 @@ EPOCHS = 12
 BATCH_PER_RANK = 32
 
 hvd.init()
+hvd.use_device()
 tf.keras.utils.set_random_seed(hvd.rank())
 
 images, labels = load_digits(return_X_y=True)

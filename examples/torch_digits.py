@@ -18,11 +18,12 @@ parser.add_argument("--batch-size", type=int, default=32, help="images per rank 
 args = parser.parse_args()
 
 hvd.init()
+device = hvd.use_device()
 torch.manual_seed(hvd.rank())
 
 digits = load_digits()
-images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
-labels = torch.tensor(digits.target)
+images = torch.tensor(digits.images, dtype=torch.float32, device=device).unsqueeze(1) / 16
+labels = torch.tensor(digits.target, device=device)
 held_out = torch.arange(len(images)) % 5 == 0
 training_set = TensorDataset(images[~held_out], labels[~held_out])
 sampler = DistributedSampler(training_set, num_replicas=hvd.size(), rank=hvd.rank())
@@ -37,7 +38,7 @@ model = nn.Sequential(
     nn.MaxPool2d(2),
     nn.Flatten(),
     nn.Linear(32 * 4 * 4, 10),
-)
+).to(device)
 optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), model.named_parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, args.epochs * len(batches))
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
@@ -45,7 +46,7 @@ hvd.broadcast_optimizer_state(optimizer, root_rank=0)
 
 for epoch in range(args.epochs):
     sampler.set_epoch(epoch)
-    total_loss = torch.zeros(())
+    total_loss = torch.zeros((), device=device)
     for batch, targets in batches:
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(batch), targets)

@@ -3,6 +3,7 @@
 import json
 import sys
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -109,6 +110,12 @@ def check_optimizers_of_ones_own_load():
             assert isinstance(loaded.optimizer, cls)
             loaded.optimizer.apply([tensor(np.full(w.shape, OWN)) for w in loaded.weights])
             assert_close(loaded.get_weights()[-1:], [-MEAN])
+
+
+def check_use_device_is_that_of_the_back_end():
+    with mock.patch(f"roundel.{keras.backend.backend()}.use_device") as use_device:
+        hvd.use_device()
+    use_device.assert_called_once_with()
 
 
 def check_only_the_binding_of_the_back_end_is_loaded():

@@ -15,6 +15,7 @@ from roundel.keras import (
     load_model,
     reducescatter,
     remove_process_set,
+    use_device,
 )
 
 

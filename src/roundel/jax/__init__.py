@@ -2,6 +2,7 @@
 
 from roundel.core import basics as _basics
 from roundel.core.basics import *  # noqa: F403
+from roundel.jax._device import use_device
 from roundel.jax._host import allgather_object, broadcast_object, join, remove_process_set
 from roundel.jax._ops import (
     Compression,
@@ -29,5 +30,6 @@ __all__ = [
     "join",
     "reducescatter",
     "remove_process_set",
+    "use_device",
 ]
 __all__ += [name for name in _basics.__all__ if name not in __all__]

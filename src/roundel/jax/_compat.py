@@ -1,4 +1,4 @@
-"""All that the binding needs of JAX's private modules: an ordered effect and its tokens."""
+"""All that the binding needs of JAX's private modules: mostly an ordered effect and its tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +8,14 @@ from jax.extend.core import Effect
 from jax.interpreters import mlir
 
 try:
-    from jax._src import core, dispatch, effects
+    from jax._src import core, dispatch, effects, xla_bridge
 except ImportError as error:
     raise ImportError(
         f"roundel.jax can't order its operations with JAX {jax.__version__}: {error}. "
         "It is tested with JAX 0.10."
     ) from error
+
+CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu"}
 
 
 class _Communication(Effect):
@@ -93,3 +95,13 @@ def lower_callback(
 
 def _pass_on(ctx: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
+
+
+def start_only(index: int) -> None:
+    """Has JAX start only that GPU, unless it has started or the user has chosen."""
+    if xla_bridge.backends_are_initialized():
+        return
+    for plugin in ("cuda", "rocm", "oneapi"):
+        option = f"jax_{plugin}_visible_devices"
+        if jax.config.values.get(option) == "all":
+            jax.config.update(option, str(index))

@@ -11,6 +11,7 @@ from roundel.keras._ops import (
     broadcast_global_variables,
     reducescatter,
     remove_process_set,
+    use_device,
 )
 from roundel.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 
@@ -27,5 +28,6 @@ __all__ = [
     "load_model",
     "reducescatter",
     "remove_process_set",
+    "use_device",
 ]
 __all__ += [name for name in _basics.__all__ if name not in __all__]

@@ -58,3 +58,8 @@ def broadcast_global_variables(root_rank: int) -> None:
             "Pass callbacks.BroadcastGlobalVariablesCallback to fit instead."
         )
     _state.broadcast_variables(backend, variables, root_rank)
+
+
+def use_device() -> None:
+    """Selects this rank's accelerator in the back end. Call it after `init`, before any model."""
+    backend.binding.use_device()

@@ -1,6 +1,7 @@
 """Roundel for TensorFlow: `import roundel.tensorflow as hvd`."""
 
 from roundel.tensorflow import elastic, functions, mpi_ops, util
+from roundel.tensorflow._device import use_device
 from roundel.tensorflow._optimizer import DistributedOptimizer
 from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
 from roundel.tensorflow.compression import Compression
@@ -17,6 +18,7 @@ __all__ = [
     "SyncBatchNormalization",
     "elastic",
     "mpi_ops",
+    "use_device",
     "util",
 ]
 __all__ += functions.__all__

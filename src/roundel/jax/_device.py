@@ -1,0 +1,24 @@
+import jax
+
+from roundel.core.device import device
+from roundel.jax import _compat
+
+
+def use_device() -> None:
+    """Makes this rank's accelerator the default device, and if it still can, the only one.
+
+    Call it after `init` and before the first array. Without an accelerator it does nothing.
+    """
+    index = device()
+    _compat.start_only(index)
+    devices = jax.local_devices()
+    mine = devices[index % len(devices)]
+    if mine.platform == "cpu":
+        return
+    used = {each for array in jax.live_arrays() for each in array.devices()}
+    if strays := {each for each in used if each.platform == mine.platform} - {mine}:
+        raise RuntimeError(
+            f"use_device() came too late: this rank's device is {mine}, and JAX has put arrays on "
+            f"{min(map(str, strays))}. Call it right after init(), before making any array or key."
+        )
+    jax.config.update("jax_default_device", mine)
