@@ -6,13 +6,12 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "bridges/staging.h"
 #include "bridges/world.h"
 
 namespace roundel {
 namespace {
 
-constexpr std::string_view kTarget = "roundel";
-constexpr std::string_view kPlatform = "Host";
 constexpr int kUnknownProcessSet = -3;
 
 constexpr std::pair<std::string_view, Kind> kKinds[] = {
@@ -120,11 +119,9 @@ std::vector<Buffer> describe(const ffi::Buffers& from) {
   return buffers;
 }
 
-void clear_ordering_result(const ffi::Buffers& results) {
+void clear_ordering_result(const ffi::Buffers& results, Staging& staging) {
   const ffi::Buffer& last = *results.items[results.size - 1];
-  if (last.dtype == ffi::DataType::kToken) return;
-  const Buffer buffer = describe(last);
-  std::fill_n(buffer.data, buffer.bytes(), 0);
+  if (last.dtype != ffi::DataType::kToken) staging.clear(describe(last));
 }
 
 void write_number(const std::vector<Buffer>& results, int32_t number) {
@@ -213,29 +210,59 @@ Request read_request(Kind kind, const Attributes& attributes, const ffi::Buffers
   return request;
 }
 
-Status execute(const ffi::CallFrame& frame) {
+Status run(Request request, const std::vector<Buffer>& results) {
+  const auto operation = std::make_shared<CompiledOperation>(results);
+  operation->request = std::move(request);
+  world::run(operation);
+  if (operation->request.kind == Kind::kJoin && operation->status.ok()) {
+    write_number(results, operation->value);
+  }
+  return operation->outcome();
+}
+
+void echo(const std::vector<Buffer>& tensors, const std::vector<Buffer>& results) {
+  require(std::equal(tensors.begin(), tensors.end(), results.begin(), results.end()),
+          "Roundel's XLA call needs one result like each tensor.");
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::copy_n(tensors[i].data, tensors[i].bytes(), results[i].data);
+  }
+}
+
+Status execute(const ffi::CallFrame& frame, Staging& staging) {
   const Attributes attributes(frame.attrs);
   const std::vector<Buffer> results = describe(frame.rets);
-  clear_ordering_result(frame.rets);
+  clear_ordering_result(frame.rets, staging);
 
   const std::string_view word = attributes.text("kind");
   const int process_set = attributes.index("process_set");
   const auto* known = std::find_if(std::begin(kKinds), std::end(kKinds),
                                    [&](const auto& pair) { return pair.first == word; });
-  if (known == std::end(kKinds)) return answer_query(word, process_set, results);
+  if (known == std::end(kKinds)) {
+    const std::vector<Buffer> room = staging.room_for(results);
+    Status status;
+    if (word == "echo") {
+      echo(staging.read(describe(frame.args)), room);
+    } else {
+      status = answer_query(word, process_set, room);
+    }
+    if (status.ok()) staging.write(room, results);
+    return status;
+  }
 
   const Kind kind = known->second;
   if (kind == Kind::kCompareWeights &&
       !world::count_step(std::string(attributes.text("name")), process_set)) {
     return {};
   }
-  const auto operation = std::make_shared<CompiledOperation>(results);
-  Request& request = operation->request = read_request(kind, attributes, frame.args);
+  Request request = read_request(kind, attributes, frame.args);
   require(!moves_data(kind) || results.size() == request.inputs.size(),
           "Roundel's XLA call needs one result per tensor.");
-  world::run(operation);
-  if (kind == Kind::kJoin && operation->status.ok()) write_number(results, operation->value);
-  return operation->outcome();
+  request.on_device = staging.stream() && moves_data(kind) && attributes.whole("tells_device", 0);
+  request.inputs = staging.read(request.inputs);
+  const std::vector<Buffer> room = staging.room_for(results);
+  const Status status = run(std::move(request), room);
+  if (status.ok()) staging.write(room, results);
+  return status;
 }
 
 ffi::Code code_of(Failure failure) {
@@ -265,20 +292,19 @@ void report_version(const ffi::Api* api, ffi::Metadata* metadata) {
   metadata->traits = 0;
 }
 
-}  // namespace
-}  // namespace roundel
-
-using namespace roundel;
-
-ffi::Error* roundel_xla_handler(ffi::CallFrame* frame) {
+// `driver` is null on the CPU.
+ffi::Error* handle(ffi::CallFrame* frame, const GpuDriver& (*driver)()) {
   if (frame->extension_start && frame->extension_start->type == ffi::kMetadataExtension) {
     const auto* extension = reinterpret_cast<ffi::MetadataExtension*>(frame->extension_start);
     report_version(frame->api, extension->metadata);
     return nullptr;
   }
   if (frame->stage != ffi::kExecuteStage) return nullptr;
+  ffi::GetStreamArgs get{sizeof get, nullptr, frame->ctx, nullptr};
+  if (ffi::Error* error = driver ? frame->api->get_stream(&get) : nullptr) return error;
   try {
-    const Status status = execute(*frame);
+    Staging staging = driver ? Staging(driver(), get.stream) : Staging();
+    const Status status = execute(*frame, staging);
     if (status.ok()) return nullptr;
     return make_error(*frame->api, code_of(status.failure), status.message.c_str());
   } catch (const std::invalid_argument& error) {
@@ -288,12 +314,22 @@ ffi::Error* roundel_xla_handler(ffi::CallFrame* frame) {
   }
 }
 
-const char* roundel_xla_register(const ffi::Api* api) {
+}  // namespace
+}  // namespace roundel
+
+using namespace roundel;
+
+ffi::Error* roundel_xla_on_cpu(ffi::CallFrame* frame) { return handle(frame, nullptr); }
+ffi::Error* roundel_xla_on_cuda(ffi::CallFrame* frame) { return handle(frame, GpuDriver::cuda); }
+ffi::Error* roundel_xla_on_rocm(ffi::CallFrame* frame) { return handle(frame, GpuDriver::rocm); }
+
+const char* roundel_xla_register(const ffi::Api* api, const char* target, const char* platform,
+                                 ffi::Error* (*handler)(ffi::CallFrame*)) {
   ffi::RegisterArgs args{};
   args.struct_size = sizeof args;
-  args.name = {kTarget.data(), kTarget.size()};
-  args.platform = {kPlatform.data(), kPlatform.size()};
-  args.execute = roundel_xla_handler;
+  args.name = {target, std::strlen(target)};
+  args.platform = {platform, std::strlen(platform)};
+  args.execute = handler;
   ffi::Error* error = api->register_handler(&args);
   if (!error) return nullptr;
 

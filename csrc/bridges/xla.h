@@ -1,9 +1,11 @@
-// The XLA custom call that runs collective operations from compiled programs on the CPU. One
-// handler serves JAX and TensorFlow's XlaCallModule. It blocks until its operation is done.
+// The XLA custom call that runs collective operations from compiled programs. It serves JAX and
+// TensorFlow's XlaCallModule, and blocks until its operation is done. On a GPU it copies through
+// host memory, on XLA's stream.
 //
 // Target      "roundel", with api_version = 4 (typed FFI) and has_side_effect = true.
-// Operands    The tensors, in row-major layout, then the ordering operand.
+// Operands    The tensors, then the ordering operand.
 // Results     As in the table, then the ordering result.
+// Layouts     Row-major. The call must say so: on a GPU, XLA would choose others.
 // Ordering    XLA reorders independent calls, differently on each rank. So every call takes the
 //             ordering result of the call before it. That is a token or a small tensor of any type;
 //             its value is ignored, and the result is zero.
@@ -16,6 +18,7 @@
 //   barrier                           none      none
 //   join                              none      tensor<i32>: the last rank to join
 //   compare_weights                   weights   none. Counts one step, and compares when it is due.
+//   echo                              any       Copies of them, to test the way. Needs no `init`.
 //   rank, size, local_rank,           none      tensor<i32>, read when the call runs. The last is
 //     local_size, process_set_included          1, 0, or -3 for an unknown set.
 //
@@ -30,6 +33,7 @@
 //   postscale       1.0     f64
 //   sends_weights   0
 //   equal_shapes    1       With 0, row counts may differ; the results' shapes must still be right.
+//   tells_device    0       With 1, it is an error if only some ranks have the tensors on a GPU.
 //   splits          none    array<i64>, for alltoall
 //   origin          string  "file:line", under `--check`
 //   labels          string  Each operand's name, followed by a zero byte. compare_weights needs it.
@@ -40,15 +44,19 @@
 
 #include "bridges/xla_ffi.h"
 
+#pragma GCC visibility push(default)
 extern "C" {
 
-// JAX registers this itself: jax.ffi.register_ffi_target("roundel", pycapsule(handler), "cpu").
-__attribute__((visibility("default"))) roundel::ffi::Error* roundel_xla_handler(
-    roundel::ffi::CallFrame* frame);
+// The handlers for XLA's platforms "Host", "CUDA" and "ROCM". JAX registers them itself.
+roundel::ffi::Error* roundel_xla_on_cpu(roundel::ffi::CallFrame* frame);
+roundel::ffi::Error* roundel_xla_on_cuda(roundel::ffi::CallFrame* frame);
+roundel::ffi::Error* roundel_xla_on_rocm(roundel::ffi::CallFrame* frame);
 
-// Registers the handler for the platform "Host". For TensorFlow, `api` is what the function
-// _ZN3xla3ffi12GetXlaFfiApiEv of libtensorflow_cc.so.2 returns; it takes no arguments.
-// Returns null, or a message that lasts until this thread's next call.
-__attribute__((visibility("default"))) const char* roundel_xla_register(
-    const roundel::ffi::Api* api);
+// For TensorFlow, `api` is what the function _ZN3xla3ffi12GetXlaFfiApiEv of libtensorflow_cc.so.2
+// returns; it takes no arguments. Returns null, or a message that lasts until this thread's next
+// call.
+const char* roundel_xla_register(const roundel::ffi::Api* api, const char* target,
+                                 const char* platform,
+                                 roundel::ffi::Error* (*handler)(roundel::ffi::CallFrame*));
 }
+#pragma GCC visibility pop

@@ -156,6 +156,13 @@ struct RegisterArgs {
   char rest[64];
 };
 
+struct GetStreamArgs {
+  size_t struct_size;
+  Extension* extension_start;
+  void* ctx;
+  void* stream;
+};
+
 struct Api {
   size_t struct_size;
   Extension* extension_start;
@@ -165,6 +172,7 @@ struct Api {
   void (*read_error)(ReadErrorArgs*);
   void (*destroy_error)(DestroyErrorArgs*);
   Error* (*register_handler)(RegisterArgs*);
+  Error* (*get_stream)(GetStreamArgs*);
 };
 
 }  // namespace roundel::ffi

@@ -23,16 +23,18 @@ STRUCTS = [
     ("Buffers", "XLA_FFI_Args", "size items=args"),
     ("Buffers", "XLA_FFI_Rets", "size items=rets"),
     ("Attrs", "XLA_FFI_Attrs", "size types names attrs"),
-    ("CallFrame", "XLA_FFI_CallFrame", "extension_start api stage args rets attrs"),
+    ("CallFrame", "XLA_FFI_CallFrame", "extension_start api ctx stage args rets attrs"),
     ("CreateErrorArgs", "XLA_FFI_Error_Create_Args", "message errc"),
     ("ReadErrorArgs", "XlaReadErrorArgs", "error message"),
     ("DestroyErrorArgs", "XLA_FFI_Error_Destroy_Args", "error"),
+    ("GetStreamArgs", "XLA_FFI_Stream_Get_Args", "ctx stream"),
     ("RegisterArgs", "XLA_FFI_Handler_Register_Args", "name platform execute=bundle.execute"),
     (
         "Api",
         "XLA_FFI_Api",
         "api_version create_error=XLA_FFI_Error_Create read_error=XLA_READ_ERROR "
-        "destroy_error=XLA_FFI_Error_Destroy register_handler=XLA_FFI_Handler_Register",
+        "destroy_error=XLA_FFI_Error_Destroy register_handler=XLA_FFI_Handler_Register "
+        "get_stream=XLA_FFI_Stream_Get",
     ),
 ]
 ENUMS = [
@@ -66,6 +68,7 @@ RULES = [
     "sizeof(CreateErrorArgs) >= sizeof(XLA_FFI_Error_Create_Args)",
     "sizeof(ReadErrorArgs) >= sizeof(XlaReadErrorArgs)",
     "sizeof(DestroyErrorArgs) >= sizeof(XLA_FFI_Error_Destroy_Args)",
+    "sizeof(GetStreamArgs) >= sizeof(XLA_FFI_Stream_Get_Args)",
     "sizeof(RegisterArgs) >= sizeof(XLA_FFI_Handler_Register_Args)",
 ]
 

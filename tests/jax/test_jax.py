@@ -15,6 +15,7 @@ test_binding = jobs.checks(
     "checks_jax_ordering.py",
     "checks_jax_optimizer.py",
     "checks_xla_bridge.py",
+    "checks_jax_gpu.py",
     sizes=[2],
     slow_sizes=[3],
     env=QUICK,

@@ -1,4 +1,4 @@
-"""Keras 3 on TensorFlow chooses XLA when it sees a GPU, where Roundel can't be compiled."""
+"""Keras 3 on TensorFlow chooses XLA when it sees an accelerator, which Roundel may not suit."""
 
 import contextlib
 from unittest import mock
@@ -21,9 +21,9 @@ import roundel.keras as hvd
 
 
 @contextlib.contextmanager
-def a_gpu(visible=True):
+def accelerator(kind, visible=True):
     cpus = tf.config.list_physical_devices("CPU")
-    devices = [*cpus, tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    devices = [*cpus, tf.config.PhysicalDevice(f"/physical_device:{kind}:0", kind)]
     with (
         mock.patch("tensorflow.config.list_physical_devices", return_value=devices),
         mock.patch(
@@ -38,14 +38,14 @@ class OwnStep(keras.Model):
         return {}
 
 
-with a_gpu():
+with accelerator("XPU"):
     BEFORE_ANY_OPTIMIZER = compiled(OwnStep(), "sgd")
 
 
 def check_auto_leaves_xla_out_of_the_steps_that_may_reduce():
     assert not BEFORE_ANY_OPTIMIZER.jit_compile
     for visible in (True, False):
-        with a_gpu(visible):
+        with accelerator("XPU", visible):
             for name in ("float32", "mixed_float16"):
                 with policy(name):
                     model = compiled(make_model(), hvd.DistributedOptimizer("sgd"))
@@ -55,15 +55,23 @@ def check_auto_leaves_xla_out_of_the_steps_that_may_reduce():
             assert make_model().jit_compile
 
 
+def check_auto_compiles_on_a_gpu():
+    with accelerator("GPU"):
+        model = compiled(make_model(), hvd.DistributedOptimizer("sgd"))
+        assert model.jit_compile
+        fit_shard(model, *dataset(1))
+    assert ranks_agree(model.get_weights())
+
+
 def check_an_explicit_true_says_what_to_change():
-    with a_gpu():
+    with accelerator("XPU"):
         model = compiled(make_model(), hvd.DistributedOptimizer("sgd"), jit_compile=True)
         with pytest.raises(NotImplementedError, match="jit_compile=False"):
             fit_shard(model, *dataset(1))
 
 
 def check_a_model_that_was_saved_with_xla_loads_without():
-    with a_gpu(), shared_folder() as folder:
+    with accelerator("XPU"), shared_folder() as folder:
         plain = compiled(make_model(), "sgd")
         assert plain.jit_compile
         for path in (folder / f"{RANK}.h5", folder / f"{RANK}.keras"):

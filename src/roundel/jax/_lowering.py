@@ -1,21 +1,22 @@
 """The two ways from a compiled program to the engine: the XLA bridge, and a call back to Python."""
 
-import ctypes
+import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from roundel import _native
+from roundel.core import xla
 from roundel.jax import _compat
 
-_TARGET = "roundel"
-
-jax.ffi.register_ffi_target(
-    _TARGET, jax.ffi.pycapsule(ctypes.CDLL(_native.__file__).roundel_xla_handler), platform="cpu"
-)
+# JAX keeps a GPU's handler until it starts that back end, if it ever does.
+for _platform, _handler in xla.HANDLERS.items():
+    jax.ffi.register_ffi_target(xla.TARGET, jax.ffi.pycapsule(_handler), platform=_platform)
 
 
 def ordered_primitive(name: str, result_types: Callable[..., Sequence[Any]]) -> Primitive:
@@ -34,12 +35,55 @@ def register_lowerings(
     on_accelerator: Callable[..., Sequence[Any]],
 ) -> None:
     """`attributes` are those of csrc/bridges/xla.h. `on_accelerator` is traced."""
+    by_callback = mlir.lower_fun(on_accelerator)
 
-    def on_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
-        return _compat.lower_custom_call(ctx, _TARGET, operands, attributes(**params))
+    def by_bridge(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
+        return _compat.lower_custom_call(ctx, xla.TARGET, operands, attributes(**params))
 
-    mlir.register_lowering(primitive, on_cpu, platform="cpu")
-    mlir.register_lowering(primitive, mlir.lower_fun(on_accelerator), cacheable=False)
+    def on_gpu(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        return (by_bridge if bridge_works(platform) else by_callback)(ctx, *operands, **params)
+
+    mlir.register_lowering(primitive, by_bridge, platform="cpu")
+    for platform in ("cuda", "rocm"):
+        mlir.register_lowering(primitive, partial(on_gpu, platform), platform, cacheable=False)
+    mlir.register_lowering(primitive, by_callback, cacheable=False)
+
+
+@cache
+def bridge_works(platform: str) -> bool:
+    """Tries it once, since it rests on JAX's plugin and on the driver."""
+
+    def echo(array: jax.Array) -> Any:
+        token = jax.lax.create_token()
+        types = [jax.typeof(array.T), jax.typeof(token)]
+        call = jax.ffi.ffi_call(xla.TARGET, types, has_side_effect=True)
+        return call(array.T, token, kind="echo")[0]
+
+    default = jax.config.jax_default_device
+
+    def attempt() -> bool:
+        # Not on another GPU, where JAX would take most of the memory.
+        device = (
+            default if isinstance(default, jax.Device) else jax.local_devices(backend=platform)[0]
+        )
+        sent = jax.device_put(xla.SAMPLE, device)
+        return np.array_equal(jax.jit(echo)(sent), xla.SAMPLE.T)
+
+    try:
+        # Another thread is outside whatever this one is tracing.
+        with ThreadPoolExecutor(1) as pool:
+            if pool.submit(attempt).result():
+                return True
+        problem = "it gave a wrong result"
+    except Exception as error:
+        problem = str(error)
+    warnings.warn(
+        f"Roundel's XLA handler failed its test on {platform}, so compiled operations will go "
+        f"through a Python callback: {problem}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return False
 
 
 def labels_attribute(labels: Sequence[str]) -> str:
@@ -56,6 +100,12 @@ def on_host(
 def _lower_host_call(
     ctx: mlir.LoweringRuleContext, *operands: Any, function: Callable[..., Any], result_types: Any
 ) -> Sequence[Any]:
+    if others := set(ctx.platforms or ctx.module_context.platforms) - _compat.CALLBACK_PLATFORMS:
+        raise NotImplementedError(
+            f"JAX's compiled programs can't reach Roundel on {', '.join(sorted(others))}. Call the "
+            "operation outside jit: reduce the gradients between two compiled functions, or pass "
+            "jit_compile=False to Keras."
+        )
     return _compat.lower_callback(ctx, function, operands)
 
 

@@ -61,6 +61,13 @@ def private_variable(shape: Any, dtype: Any, name: str, collection: str | None =
         )
 
 
+def eager_device() -> str:
+    """Where the function that is being traced will run, whatever scopes lie inside it."""
+    scope = context.context().device_name
+    with tf.init_scope(), tf.device(None), tf.device(scope):
+        return str(private_variable([], tf.int64, "roundel_placed").device)
+
+
 def orders_side_effects(graph: Any) -> bool:
     """Whether the graph will run its stateful operations one by one, as a tf.function does."""
     return getattr(graph, "experimental_acd_manager", None) is not None
@@ -122,7 +129,9 @@ def call_stablehlo(module: str, arguments: Sequence[Any], like: Sequence[Any]) -
         module=module,
         Sout=[tensor.shape for tensor in like],
         Tout=[tensor.dtype for tensor in like],
-        platforms=["CPU"],
+        # Several platforms would take an extra argument. With the check off, one stands for all.
+        platforms=["CUDA"],
+        disabled_checks=["platform"],
     )
     return list(results)
 

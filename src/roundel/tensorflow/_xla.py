@@ -3,21 +3,21 @@
 Each call blocks, so all ranks must make them in one order: that of the program.
 """
 
-import ctypes
 import struct
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from roundel.core import world
+from roundel.core import world, xla
 from roundel.core.operations import Kind, full_name, origin
 from roundel.core.process_set import ranks_of
 from roundel.tensorflow import _compat
 from roundel.tensorflow._call import Call
 from roundel.tensorflow._graph import current_trace
-from roundel.tensorflow._library import native
 
 _ELEMENT_TYPES = {
     "bool": "i1",
@@ -36,9 +36,12 @@ _WAY_OUT = (
 
 def obstacle() -> str | None:
     """Why operations can't be compiled in this process, or None if they can."""
-    if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
-        return "Roundel's operations run inside XLA programs on the CPU only."
-    return _register()
+    kinds = {device.device_type for device in tf.config.get_visible_devices()}
+    if others := kinds - {"CPU", "GPU"}:
+        return f"Roundel can't run inside XLA programs while {min(others)} devices are visible."
+    # An eager test would claim the GPUs ahead of a Session and its options.
+    is_testable = "GPU" in kinds and tf.compat.v1.executing_eagerly_outside_functions()
+    return _register() or (_test_on_gpu() if is_testable else None)
 
 
 def run(call: Call, tensors: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
@@ -55,6 +58,7 @@ def run(call: Call, tensors: Sequence[Any], like: Sequence[Any] = ()) -> list[An
         tensors,
         like or [_like_result(call, tensor) for tensor in tensors],
         equal_shapes=not like,
+        tells_device=True,  # As the eager and graph routes do.
         name=full_name(call.kind, call.name, call.grouped) if call.name else "",
         origin="" if call.name else origin(),
         process_set=call.process_set_id,
@@ -93,15 +97,19 @@ def emit(
     trace = current_trace()
     token = tf.cast(trace.xla_token, tf.int64)
     is_eager_outside = tf.compat.v1.executing_eagerly_outside_functions()
-    carrier = _compat.handle_of(_token_carrier()) if is_eager_outside else None
+    carrier = (
+        _compat.handle_of(_token_carrier(_compat.eager_device())) if is_eager_outside else None
+    )
     if carrier is not None:
         token += tf.raw_ops.ReadVariableOp(resource=carrier, dtype=tf.int64)
-    operands, like = [*tensors, token], [*like, token]
-    module = _module({"kind": kind, **attributes}, operands, like)
-    *results, trace.xla_token = _compat.call_stablehlo(module, [*operands, *like], like)
+    *results, trace.xla_token = _call([*tensors, token], [*like, token], kind=kind, **attributes)
     if carrier is not None:
         tf.raw_ops.AssignVariableOp(resource=carrier, value=trace.xla_token)
     return results
+
+
+def _call(operands: list[Any], like: list[Any], **attributes: str | float) -> list[Any]:
+    return _compat.call_stablehlo(_module(attributes, operands, like), [*operands, *like], like)
 
 
 @cache
@@ -113,14 +121,40 @@ def _register() -> str | None:
             f"Roundel can't run inside the XLA programs of TensorFlow {tf.__version__}; "
             f"that takes a usual build of {oldest} or later."
         )
-    native.roundel_xla_register.restype = ctypes.c_char_p
-    refusal = native.roundel_xla_register(ctypes.c_void_p(api))
-    return f"XLA refused Roundel's handler: {refusal.decode()}" if refusal else None
+    for platform in ("Host", "ROCM" if tf.test.is_built_with_rocm() else "CUDA"):
+        if refusal := xla.register(api, platform):
+            return f"XLA refused Roundel's handler: {refusal}"
+    return None
 
 
 @cache
-def _token_carrier() -> Any:
-    return _compat.private_variable([], tf.int64, "roundel_xla_token")
+def _test_on_gpu() -> str | None:
+    """The handler rests on this build of TensorFlow and on the driver, and a plugin has neither."""
+
+    def echo(array: Any) -> Any:
+        operands = [tf.transpose(array), tf.constant(0, tf.int64)]
+        return _call(operands, operands, kind="echo")[0]
+
+    def attempt() -> bool:
+        compiled = tf.function(echo, jit_compile=True, autograph=False)
+        return np.array_equal(compiled(tf.constant(xla.SAMPLE)), xla.SAMPLE.T)
+
+    try:
+        # Another thread is outside whatever this one is tracing.
+        with ThreadPoolExecutor(1) as pool:
+            if pool.submit(attempt).result():
+                return None
+        problem = "it gave a wrong result"
+    except tf.errors.OpError as error:
+        problem = error.message
+    return f"Roundel's XLA handler failed its test on the GPU: {problem}."
+
+
+@cache
+def _token_carrier(device: str) -> Any:
+    """One for each device, as a compiled function can't use another device's variables."""
+    with tf.init_scope(), tf.device(device):
+        return _compat.private_variable([], tf.int64, "roundel_xla_token")
 
 
 def _like_result(call: Call, tensor: Any) -> Any:
@@ -142,6 +176,7 @@ def _module(attributes: dict[str, str | float], operands: list[Any], like: list[
     parameters = [f"%in{n}: {type_}" for n, type_ in enumerate(types)]
     parameters += [f"%like{n}: {type_}" for n, type_ in enumerate(result_types)]
     values = [f"%in{n}" for n in range(len(operands))]
+    ranks = [tensor.shape.rank for tensor in operands]
     config = ", ".join(f"{name} = {_attribute(value)}" for name, value in attributes.items())
     options = f"api_version = 4 : i32, has_side_effect = true, backend_config = {{{config}}}"
 
@@ -155,6 +190,10 @@ def _module(attributes: dict[str, str | float], operands: list[Any], like: list[
             lines += _shape_of(f"%like{n}", tensor)
             values.append(f"%like{n}_shape")
             types.append(f"tensor<{tensor.shape.rank}xi32>")
+            ranks.append(1)
+
+    options += f", operand_layouts = {_row_major(ranks)}"
+    options += f", result_layouts = {_row_major([tensor.shape.rank for tensor in like])}"
 
     results = ", ".join(result_types)
     body = "\n".join(lines)
@@ -162,11 +201,17 @@ def _module(attributes: dict[str, str | float], operands: list[Any], like: list[
         module attributes {{jax.uses_shape_polymorphism = {str(is_polymorphic).lower()}}} {{
           func.func public @main({", ".join(parameters)}) -> ({results}) {{
             {body}
-            %out:{len(like)} = stablehlo.custom_call @roundel({", ".join(values)}) {{{options}}}
-                : ({", ".join(types)}) -> ({results})
+            %out:{len(like)} = stablehlo.custom_call @{xla.TARGET}({", ".join(values)})
+                {{{options}}} : ({", ".join(types)}) -> ({results})
             return {", ".join(f"%out#{n}" for n in range(len(like)))} : {results}
           }}
         }}"""
+
+
+def _row_major(ranks: list[int]) -> str:
+    """Layouts for tensors with these numbers of axes. Each lists the axes from the innermost."""
+    layouts = (f"dense<{list(range(rank))[::-1] or ''}> : tensor<{rank}xindex>" for rank in ranks)
+    return f"[{', '.join(layouts)}]"
 
 
 def _shape_of(value: str, tensor: Any) -> list[str]:
