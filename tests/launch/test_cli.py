@@ -87,7 +87,7 @@ def test_the_commands_words_arrive_as_they_are(launcher, separator):
     [
         ("true", "number of processes"),
         ("-np 2", "Give a command"),
-        ("-np 0 true", "from 1 to 1024, not '0'"),
+        ("-np 0 true", "1 or more, not '0'"),
         ("-np 1025 true", "from 1 to 1024"),
         ("-np two true", "whole number"),
         ("-np 2 --bogus true", "--bogus"),
@@ -98,14 +98,18 @@ def test_the_commands_words_arrive_as_they_are(launcher, separator):
         ("-np 2 --autotune-gaussian-process-noise 2 true", "from 0 to 1"),
         ("-np 2 --log-level loud true", "one of TRACE"),
         ("-np 2 HOROVOD_CYCLE_TIME=soon true", "HOROVOD_CYCLE_TIME must be a number"),
-        ("-np 2 -H elsewhere.invalid:2 true", "runs on one host"),
+        ("-np 2 -H=-oProxyCommand=x:2 true", "not a host name"),
+        ("-np 2 -H localhost:2 --hostfile hosts true", "not allowed with"),
+        ("-np 2 -p 70000 true", "from 1 to 65535"),
+        ("-np 2 -i no-such-key true", "Can't read the ssh identity file 'no-such-key'"),
+        ('-np 2 --mpi --mpi-args="\'" true', "Can't split --mpi-args"),
+        ("-np 2 --jsrun true", "mpiexec or ssh"),
         ("-np 2 -H localhost:1 true", "need 2 slots"),
-        ("-np 2 -H localhost:x true", "must look like"),
-        ("-np 2 --hostfile hosts true", "runs on one host"),
+        ("-np 2 -H localhost:x true", "whole number"),
+        ("-np 2 --hostfile hosts true", "Can't read 'hosts'"),
         ("-np 2 --min-np 1 true", "no elastic mode"),
         ("-np 2 --blacklist-cooldown-range 1 2 true", "no elastic mode"),
-        ("-np 2 --config-file a.yaml true", "no configuration file"),
-        ("-cb", "lacks it"),
+        ("-np 2 --config-file a.yaml true", "Can't read 'a.yaml'"),
         ("-np 2 --output-filename /dev/null/logs true", "Can't write output"),
         ("-np 2 no-such-program", "'no-such-program': command not found"),
         ("-np 2 train.py", "Put `python` before it"),
@@ -160,7 +164,7 @@ def test_versions_and_help(capfd):
 
 
 def test_horovodrun_runs_a_job_and_says_what_it_drops(capfd):
-    assert status_of(horovodrun, "-np", "1", "--mpi", "--mpi-args=-x A", "echo", "hi") == 0
+    assert status_of(horovodrun, "-np", "1", "--gloo", "--mpi-args=-x A", "echo", "hi") == 0
     out, err = capfd.readouterr()
     assert out == "[0]<stdout>:hi\n"
     assert "have no effect" in err
@@ -174,6 +178,6 @@ def test_the_launcher_loads_nothing_heavy():
 
 def test_the_docs_name_every_flag():
     page = (Path(__file__).parents[2] / "docs/launching.md").read_text()
-    groups = [*run.IDLE_SWITCHES, *run.IDLE_VALUES, *run.REFUSED]
+    groups = list(run.REFUSED)
     groups += [each.flag for each in tuning.VALUES] + [each.on for each in tuning.SWITCHES]
     assert [flags for flags in groups if not any(f"`{f}" in page for f in flags.split())] == []

@@ -3,8 +3,6 @@
 import inspect
 import os
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -12,24 +10,14 @@ from roundel.core.rendezvous import connect
 from roundel.launch import get_env_rank_and_size, run
 
 
-@pytest.fixture(autouse=True)
-def no_file_is_left(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("temporary")
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    yield
-    assert list(folder.iterdir()) == []
-
-
 def test_results_come_back_in_rank_order(capsys, tmp_path):
     def work(base, *, step):
         rank = connect(None, 60).rank
         print("é", rank)
-        (folder,) = Path(tempfile_dir).iterdir()
-        return base + step * rank, os.environ["HOROVOD_START_TIMEOUT"], folder.stat().st_mode & 0o77
+        return base + step * rank, os.environ["HOROVOD_START_TIMEOUT"]
 
-    tempfile_dir = tempfile.gettempdir()
     results = run(work, (10,), {"step": 2}, 3, start_timeout=77, output_filename=tmp_path)
-    assert results == [(10, "77", 0), (12, "77", 0), (14, "77", 0)]
+    assert results == [(10, "77"), (12, "77"), (14, "77")]
     assert "[2]<stdout>:é 2\n" in capsys.readouterr().out
     assert (tmp_path / "rank.1/stdout").read_text() == "é 1\n"
 
@@ -79,12 +67,12 @@ def test_ctrl_c_in_the_caller_ends_the_ranks(launcher):
     [
         ({"hosts": "localhost:1", "hostfile": "f"}, "not both"),
         ({"use_gloo": True, "use_mpi": True}, "not both"),
-        ({"hostfile": "f"}, "one host"),
-        ({"hosts": "elsewhere.invalid:1"}, "one host"),
+        ({"hostfile": "f"}, "Can't read 'f'"),
+        ({"ssh_port": 0}, "from 1 to 65535"),
         ({"hosts": "localhost:1", "num_proc": 2}, "need 2 slots"),
         ({"min_num_proc": 1}, "min_num_proc: this release has no elastic mode"),
         ({"host_discovery_script": "s"}, "no elastic mode"),
-        ({"num_proc": 0}, "from 1 to 1024"),
+        ({"num_proc": 0}, "1 or more"),
         ({"start_timeout": -1}, "START_TIMEOUT must be"),
         ({"executable": "no-such-python"}, "command not found"),
     ],

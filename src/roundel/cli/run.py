@@ -9,27 +9,17 @@ import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from roundel.cli import tuning
+from roundel.cli import check_build, config_file, tuning
 from roundel.cli.parser import Parser, number
-from roundel.core.rendezvous import MAX_RANKS
 from roundel.core.settings import SettingError
-from roundel.launch.hosts import NO_ELASTIC, ONE_HOST, check_hosts
-from roundel.launch.job import Failure, Job, LaunchError
+from roundel.launch.job import NO_ELASTIC, Failure, HostError, Job, LaunchError, identity_file
+from roundel.launch.mpiexec import Mpiexec
+from roundel.launch.route import Wishes, is_spare_task, route
 from roundel.launch.supervisor import Supervisor
 
-# Horovod's flags that make no difference on one host.
-IDLE_SWITCHES = ("--disable-cache", "--tcp")
-IDLE_VALUES = (
-    "-p --ssh-port",
-    "-i --ssh-identity-file",
-    "--network-interface",
-    "--network-interfaces",
-    "--mpi-args",
-    "--binding-args",
-)
 REFUSED = {
-    "-hostfile --hostfile": ONE_HOST,
-    "--jsrun": ONE_HOST,
+    "--jsrun": "Roundel doesn't start ranks through jsrun. Leave it out: in an LSF job, the "
+    "allocation's hosts are reached through mpiexec or ssh",
     "--host-discovery-script": NO_ELASTIC,
     "--min-np --min-num-proc": NO_ELASTIC,
     "--max-np --max-num-proc": NO_ELASTIC,
@@ -37,8 +27,6 @@ REFUSED = {
     "--elastic-timeout": NO_ELASTIC,
     "--reset-limit": NO_ELASTIC,
     "--blacklist-cooldown-range": NO_ELASTIC,
-    "--config-file": "this release reads no configuration file; give its settings as flags",
-    "-cb --check-build": "this release lacks it; Roundel is built against no framework",
 }
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
@@ -47,19 +35,34 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 def main(words: Sequence[str], prog: str, version: str) -> int:
     parser = _parser(prog, version)
     options = parser.parse_with_command(words)
-    if options.mpi_args or options.binding_args:
-        _report(f"{prog}: No mpirun is used, so --mpi-args and --binding-args have no effect.")
+    if options.check_build:
+        print(check_build.report().rstrip("\n"))
+        return 0
     try:
-        supervisor = Supervisor(_job(options))
+        if options.config_file is not None:
+            config_file.apply(options.config_file, options)
+        job, wishes = _job(options), _wishes(options)
+        if is_spare_task(wishes, os.environ):
+            _report(f"{prog}: Task 0 starts the job, so this task ends. Leave out `srun`.")
+            return 0
+        job = route(job, wishes)
+        if (options.mpi_args or options.binding_args) and not isinstance(job.program, Mpiexec):
+            _report(f"{prog}: No mpiexec is used, so --mpi-args and --binding-args have no effect.")
+        supervisor = Supervisor(job)
         with _interrupts_go_to(supervisor):
             outcome = supervisor.run()
     except (LaunchError, SettingError) as error:
         parser.error(str(error))
+    except HostError as error:
+        _report(f"{prog}: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     if outcome is None:
         return 0
     if isinstance(outcome, Failure):
         _report(f"{prog}: {outcome}")
-        return 1
+        return outcome.status if job.transport == "mpi" else 1  # As mpirun and Horovod do.
     # A reader that has stopped reading must not keep the launcher from obeying the signal.
     if outcome.signal != signal.SIGPIPE and _stderr_has_room():
         _report(f"{prog}: The job was ended by {outcome.signal.name}.")
@@ -67,15 +70,16 @@ def main(words: Sequence[str], prog: str, version: str) -> int:
 
 
 def _parser(prog: str, version: str) -> Parser:
-    parser = Parser(prog=prog, usage="%(prog)s -np N [flags] command ...", description=__doc__)
+    parser = Parser(prog=prog, usage="%(prog)s [-np N] [flags] command ...", description=__doc__)
     add = parser.add_argument
     add("-v", "--version", action="version", version=version)
-    add("-np", "--num-proc", type=number(int, 1, MAX_RANKS), metavar="N", help="how many ranks")
-    add("-H", "--hosts", metavar="localhost:N", help="this host, and its number of slots")
+    add("-cb", "--check-build", action="store_true", help="show what can be used on this host")
+    add("-np", "--num-proc", type=number(int, 1), metavar="N", help="how many ranks")
+    add("--config-file", metavar="FILE", help="read settings from a YAML file")
     add("--no-bind", action="store_true", help="let every rank run on every core")
     add("--no-prefix", action="store_true", help="leave the rank out of each line of output")
     add("--check", action="store_true", help="check at every step that the replicas agree")
-    add("--verbose", action="store_true", help="show each rank's cores and threads")
+    add("--verbose", action="store_true", help="show the commands, and each rank's cores")
     add("--output-filename", metavar="DIR", help="also write output to DIR/rank.N/")
     add(
         "-prefix-timestamp",
@@ -84,43 +88,68 @@ def _parser(prog: str, version: str) -> Parser:
         dest="timestamps",
         help="put the time before each line",
     )
-    controllers = parser.add_mutually_exclusive_group()
-    for flag in ("--gloo", "--mpi"):
-        controllers.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    for flag in IDLE_SWITCHES:
-        add(flag, action="store_true", help=argparse.SUPPRESS)
-    for flags in IDLE_VALUES:
-        add(*flags.split(), help=argparse.SUPPRESS)
+    _add_host_flags(parser)
     for flags, reason in REFUSED.items():
         parser.refuse(*flags.split(), reason=reason)
     tuning.add_flags(parser)
     return parser
 
 
+def _add_host_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("several hosts")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-H", "--hosts", metavar="a:2,b:4", help="the hosts, and their slots")
+    add("-hostfile", "--hostfile", metavar="FILE", help="the same, in lines such as `a slots=2`")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--mpi", action="store_true", help="use MPI, which is the default where it is installed")
+    add("--gloo", action="store_true", help="use Gloo, which comes with PyTorch")
+    add = group.add_argument
+    add("-p", "--ssh-port", type=number(int, 1, 65535), metavar="PORT", help="sshd's port")
+    add("-i", "--ssh-identity-file", metavar="FILE", help="the key to log in with")
+    for flag, names in (("--network-interface", "NAME"), ("--network-interfaces", "A,B")):
+        add(flag, action="append", dest="interfaces", metavar=names, help="the network to use")
+    add("--tcp", action="store_true", help="keep MPI and NCCL to TCP")
+    add("--mpi-args", metavar="'...'", help="more arguments for mpiexec; write --mpi-args='-x A'")
+    add("--binding-args", metavar="'...'", help="arguments by which mpiexec binds the ranks")
+    add("--disable-cache", action="store_true", help=argparse.SUPPRESS)  # Nothing is cached.
+
+
 def _job(options: argparse.Namespace) -> Job:
-    environ = dict(os.environ)
+    environ, variables = dict(os.environ), {}
     command = list(options.command)
     while command and (assignment := _ASSIGNMENT.fullmatch(command[0])):
-        environ[assignment[1]] = assignment[2]
+        variables[assignment[1]] = assignment[2]
         del command[0]
-    if options.num_proc is None:
-        raise LaunchError("Give the number of processes before the command, as in `-np 2`.")
     if not command or not command[0]:
         raise LaunchError("Give a command to run, as in `-np 2 python train.py`.")
-    if options.hosts is not None:
-        check_hosts(options.hosts, options.num_proc)
-    tuning.set_variables(options, environ)
+    for each in (environ, variables):
+        tuning.set_variables(options, each)
     if options.check:
-        environ["ROUNDEL_CHECK"] = "1"
+        variables["ROUNDEL_CHECK"] = "1"
     return Job(
         command,
-        options.num_proc,
         environ,
+        variables,
+        ssh_port=options.ssh_port,
+        ssh_identity=identity_file(options.ssh_identity_file),
         bind=not options.no_bind,
         prefixes=not options.no_prefix,
         timestamps=options.timestamps,
         output_dir=Path(options.output_filename) if options.output_filename else None,
         verbose=options.verbose,
+    )
+
+
+def _wishes(options: argparse.Namespace) -> Wishes:
+    return Wishes(
+        options.num_proc,
+        options.hosts,
+        options.hostfile,
+        transport="mpi" if options.mpi else "gloo" if options.gloo else None,
+        interfaces=options.interfaces or (),
+        tcp=options.tcp,
+        mpi_args=options.mpi_args,
+        binding_args=options.binding_args,
     )
 
 

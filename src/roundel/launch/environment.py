@@ -1,24 +1,69 @@
 """The variables that tell a process its place in a job."""
 
 import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from roundel.core.settings import PREFIXES, Variables
+from roundel.launch.starter import Site
+
+CALL_FDS = "ROUNDEL_CALL_FDS"  # Where a rank reads its function, and where it writes the result.
+
+_NOT_FORWARDED = re.compile(
+    r"""
+    CUDA_VISIBLE_DEVICES | OLDPWD | BASH_FUNC_.* | (HOROVOD|ROUNDEL)_SECRET_KEY
+    # The launcher's host and login.
+    | HOST(NAME)? | DISPLAY | XAUTHORITY | SSH_(AGENT_PID|AUTH_SOCK|CLIENT|CONNECTION|TTY)
+    | KRB5CCNAME | XDG_(RUNTIME_DIR|SESSION_\w+) | DBUS_SESSION_BUS_ADDRESS | TMUX(_PANE)? | STY
+    # Its place, if it is itself a task.
+    | SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|STEPID|STEP_\w+|TOPOLOGY_ADDR\w*|PTY_\w+)
+    | SLURM_(SRUN_COMM_\w+|PMIX\w+|PMI2_\w+) | SLURMD_NODENAME
+    | PMI_(FD|PORT|ID|RANK|SIZE|JOBID|LOCAL_RANK|LOCAL_SIZE|CONTROL_\w+) | MPI_LOCAL(RANKID|NRANKS)
+    | PMIX_(RANK|NAMESPACE|HOSTNAME|SERVER_\w+) | OMPI_COMM_WORLD_\w+
+    | PALS_(RANKID|LOCAL_RANKID|LOCAL_SIZE|NODEID|APID|APINFO|FD|SPOOL_DIR)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
-def rank_variables(rank: int, size: int, host: str) -> dict[str, str]:
-    """Under both prefixes, so that none that is inherited from another job can win."""
-    values = {
-        "RANK": rank,
-        "SIZE": size,
-        "LOCAL_RANK": rank,
-        "LOCAL_SIZE": size,
-        "CROSS_RANK": 0,
-        "CROSS_SIZE": 1,
-        "HOSTNAME": host,
-        "CONTROLLER": "gloo",
-        "CPU_OPERATIONS": "gloo",
+def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+    """What other hosts get of the launcher's environment."""
+    return {name: text for name, text in environ.items() if not _NOT_FORWARDED.fullmatch(name)}
+
+
+def rank_variables(sites: Sequence[Site], transport: str) -> Iterator[dict[str, str]]:
+    """For each rank, site by site. Under both prefixes, so that none from another job can win."""
+    size = sum(len(site.ranks) for site in sites)
+    cross_sizes = Counter(local_rank for site in sites for local_rank in range(len(site.ranks)))
+    cross_ranks: Counter[int] = Counter()
+    for site in sites:
+        for local_rank, rank in enumerate(site.ranks):
+            values = {
+                "RANK": rank,
+                "SIZE": size,
+                "LOCAL_RANK": local_rank,
+                "LOCAL_SIZE": len(site.ranks),
+                "CROSS_RANK": cross_ranks[local_rank],
+                "CROSS_SIZE": cross_sizes[local_rank],
+                "HOSTNAME": site.name,
+                "CONTROLLER": transport,
+                "CPU_OPERATIONS": transport,
+            }
+            cross_ranks[local_rank] += 1
+            yield {prefix + name: str(each) for prefix in PREFIXES for name, each in values.items()}
+
+
+def rendezvous_variables(sites: Sequence[Site], endpoints: Sequence[str]) -> dict[str, str]:
+    """For scripts that take Horovod's variables to find the launcher. Roundel doesn't read them."""
+    ports = {
+        address: port for address, _, port in (e.rpartition(":") for e in endpoints) if address
     }
-    return {prefix + name: str(value) for prefix in PREFIXES for name, value in values.items()}
+    known = [site.launcher_address for site in sites if not site.is_here]
+    address = next((each for each in (*known, *ports) if each in ports), None)
+    if address is None:
+        return {}
+    return {"HOROVOD_GLOO_RENDEZVOUS_ADDR": address, "HOROVOD_GLOO_RENDEZVOUS_PORT": ports[address]}
 
 
 def set_variable(environ: dict[str, str], name: str, value: object) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from roundel.launch.environment import set_variable
-from roundel.launch.hosts import NO_ELASTIC, ONE_HOST, check_hosts
-from roundel.launch.job import Failure, Job, LaunchError
+from roundel.launch.job import NO_ELASTIC, Failure, Job, LaunchError, identity_file
+from roundel.launch.route import Wishes, route
 from roundel.launch.supervisor import Supervisor
 
 _Result = TypeVar("_Result")
@@ -49,8 +49,7 @@ def run(
     """Calls `func(*args, **kwargs)` in `num_proc` new interpreters; returns the results by rank.
 
     The function calls `init` itself. If a rank fails, the RuntimeError ends with its traceback.
-    Arguments for other hosts or for elastic mode raise ValueError. Those for ssh, MPI and network
-    interfaces have no effect on one host.
+    A host that can't be used is a RuntimeError too. Arguments for elastic mode raise ValueError.
     """
     for old, value, new in (
         ("np", np, "num_proc"),
@@ -64,7 +63,6 @@ def run(
         raise LaunchError("Give hosts or hostfile, not both.")
     if use_gloo and use_mpi:
         raise LaunchError("Give use_gloo or use_mpi, not both.")
-    _refuse(ONE_HOST, hostfile=hostfile)
     _refuse(
         NO_ELASTIC,
         min_num_proc=min_num_proc,
@@ -79,36 +77,43 @@ def run(
     if not callable(func):
         raise TypeError(f"func must be callable, not {func!r}.")
     size = operator.index(num_proc if np is None else np)
-    if hosts is not None:
-        check_hosts(hosts, size)
+    if size < 1:
+        raise LaunchError(f"num_proc must be 1 or more, not {size}.")
+    if ssh_port is not None and not 1 <= int(ssh_port) <= 65535:
+        raise LaunchError(f"ssh_port must be from 1 to 65535, not {ssh_port}.")
     environ = dict(os.environ)
     if start_timeout is not None:
         set_variable(environ, "START_TIMEOUT", start_timeout)
 
-    # Imported late, to keep them out of the start-up time of `roundel run`.
-    import tempfile
+    import cloudpickle  # Imported late, to keep it out of the start-up time of `roundel run`.
 
-    import cloudpickle
-
-    with tempfile.TemporaryDirectory(prefix="roundel-") as name:
-        folder = Path(name)
-        with (folder / "call").open("wb") as call:
-            # Another interpreter has libraries of its own, and needs only the script's folder.
-            pickle.dump(sys.path if executable in (None, sys.executable) else sys.path[:1], call)
-            cloudpickle.dump((func, tuple(args), dict(kwargs or {})), call)
-        job = Job(
-            [executable or sys.executable, "-m", "roundel.launch.worker", name],
-            size,
-            environ,
-            output_dir=Path(output_filename) if output_filename else None,
-            verbose=bool(verbose),
-        )
-        outcome = Supervisor(job).run()
-        if isinstance(outcome, Failure):
-            raise RuntimeError(f"{outcome}\n\n{outcome.last_errors}".rstrip())
-        if outcome is not None:
-            raise BrokenPipeError("The job was ended, because nothing reads its output any more.")
-        return [_result(folder, rank) for rank in range(size)]
+    # Another interpreter has libraries of its own, and needs only the script's folder.
+    path = sys.path if executable in (None, sys.executable) else sys.path[:1]
+    job = Job(
+        [executable or sys.executable, "-m", "roundel.launch.worker"],
+        environ,
+        call=pickle.dumps(path) + cloudpickle.dumps((func, tuple(args), dict(kwargs or {}))),
+        ssh_port=None if ssh_port is None else int(ssh_port),
+        ssh_identity=identity_file(ssh_identity_file),
+        output_dir=Path(output_filename) if output_filename else None,
+        verbose=bool(verbose),
+    )
+    interfaces = network_interfaces or network_interface or ()
+    wishes = Wishes(
+        size,
+        hosts,
+        hostfile,
+        transport="mpi" if use_mpi else "gloo" if use_gloo else None,
+        interfaces=[interfaces] if isinstance(interfaces, str) else list(interfaces),
+        mpi_args=mpi_args,
+    )
+    supervisor = Supervisor(route(job, wishes))
+    outcome = supervisor.run()
+    if isinstance(outcome, Failure):
+        raise RuntimeError(f"{outcome}\n\n{outcome.last_errors}".rstrip())
+    if outcome is not None:
+        raise BrokenPipeError("The job was ended, because nothing reads its output any more.")
+    return [_result(rank, data) for rank, data in enumerate(supervisor.results)]
 
 
 def _refuse(reason: str, **arguments: object) -> None:
@@ -117,9 +122,7 @@ def _refuse(reason: str, **arguments: object) -> None:
             raise LaunchError(f"Can't use {name}: {reason}.")
 
 
-def _result(folder: Path, rank: int) -> Any:
-    try:
-        data = (folder / f"result.{rank}").read_bytes()
-    except FileNotFoundError:
-        raise RuntimeError(f"Rank {rank} exited before its function returned.") from None
+def _result(rank: int, data: bytearray) -> Any:
+    if not data:
+        raise RuntimeError(f"Rank {rank} exited before its function returned.")
     return pickle.loads(data)

@@ -15,8 +15,6 @@ __all__ = ["assign", "is_this_host", "parse_hosts", "read_hostfile"]
 
 MAX_FILE_BYTES = 16 << 20
 MAX_LINE = 1 << 20
-ONE_HOST = "this release runs on one host"
-NO_ELASTIC = "this release has no elastic mode"
 
 # Commas part entries, but not within brackets, nor in MPICH's `binding=user:0,1`.
 _ENTRY = re.compile(r"(?:binding=\S*|\[[^\[\]]*\]|[^,])+")
@@ -141,10 +139,3 @@ def _field(word: str) -> tuple[str | None, str]:
     if not equals or key not in _FIELDS:
         raise ValueError(f"Expected `slots=N` after the host, not {quote(word)}.")
     return _FIELDS[key], value
-
-
-def check_hosts(hosts: str, size: int) -> None:
-    """Raises LaunchError unless `hosts` names only this host, with room for `size` ranks."""
-    for host in assign(parse_hosts(hosts), size):
-        if not is_this_host(host.name):
-            raise LaunchError(f"Can't start ranks on {host.name!r}: {ONE_HOST}, localhost.")

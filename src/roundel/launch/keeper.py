@@ -5,7 +5,7 @@ orphans, so even a daemon stays its descendant. It runs as a script, on the stan
 
 Its argument is a socket. From there it reads the plan, as a line of JSON, and there it reports, in
 lines of JSON. Once it has reported on the start, it takes single bytes as orders: STOP, which the
-end of the stream also means, or KILL.
+end of the stream also means after the plan's `linger_s`, or KILL.
 """
 
 import contextlib
@@ -36,6 +36,8 @@ class _Keeper:
     def __init__(self, channel: int) -> None:
         self._channel = channel
         self._ranks: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # By process id.
+        self._linger_s = 0.0
+        self._stop_at: float | None = None
         self._kill_at: float | None = None
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -44,6 +46,7 @@ class _Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The launcher's thread may block some.
 
     def start(self, plan: dict[str, Any]) -> None:
+        self._linger_s = plan["linger_s"]
         command = [_bytes(word) for word in plan["command"]]
         for each in plan["ranks"]:
             environ = plan["environ"] | each["variables"]
@@ -54,16 +57,19 @@ class _Keeper:
                     stdin=None if each["rank"] == 0 else subprocess.DEVNULL,
                     stdout=each["stdout"],
                     stderr=each["stderr"],
+                    pass_fds=each["fds"],
                     preexec_fn=functools.partial(_prepare_rank, each["cpus"]),
                 )
             except OSError as error:
                 self._report(errno=error.errno)
                 self._stop()
                 return
-            os.close(each["stdout"])
-            os.close(each["stderr"])
+            for fd in {each["stdout"], each["stderr"]}:
+                os.close(fd)
             self._ranks[process.pid] = (each["rank"], process)
             self._report(rank=each["rank"], pid=process.pid)
+        for fd in {fd for each in plan["ranks"] for fd in each["fds"]}:
+            os.close(fd)
 
     def watch(self) -> None:
         """Returns when no descendant is left."""
@@ -72,6 +78,10 @@ class _Keeper:
         poller.register(self._signals, select.POLLIN)
         while self._reap():
             timeout_ms = None
+            if self._stop_at is not None:
+                timeout_ms = (self._stop_at - time.monotonic()) * 1000
+                if timeout_ms <= 0:
+                    self._stop()
             if self._kill_at is not None:
                 left_s = self._kill_at - time.monotonic()
                 if left_s <= 0:
@@ -86,6 +96,8 @@ class _Keeper:
                     poller.unregister(fd)
                 if fd == self._channel and KILL in data:
                     self._kill_at = 0
+                elif not data:
+                    self._stop_at = time.monotonic() + self._linger_s
                 elif fd == self._channel or set(data) != {signal.SIGCHLD}:
                     self._stop()
 

@@ -1,115 +1,56 @@
-"""Starts ranks on this host, as children of a keeper process."""
+"""Starts ranks on this host alone."""
 
-import contextlib
-import errno
-import json
-import os
-import signal
 import socket
-import subprocess
-import sys
-import threading
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 
-from roundel.launch import keeper
-from roundel.launch.job import LaunchError
-from roundel.launch.starter import Exit, Finished, Notify, RankPlan
+from roundel.cluster.topology import cap_by_quota, read_cores
+from roundel.core.rendezvous.wiring import new_segment
+from roundel.launch.children import Child, Children
+from roundel.launch.environment import CALL_FDS
+from roundel.launch.job import Job
+from roundel.launch.output import Output
+from roundel.launch.starter import Finished, Notify, RankPlan, Reached, Site
 
 
 class LocalStarter:
-    """A `Starter`, good for one job."""
+    """A `Starter` whose ranks write straight into the pipes of `output`."""
 
-    def __init__(self) -> None:
-        self._channel, self._keepers_end = socket.socketpair()
-        self._channel.setblocking(True)
-        self._keepers_end.setblocking(True)
-        self._reports = self._channel.makefile("rb")
-        self._keeper: subprocess.Popen[bytes] | None = None
-        self._listener: threading.Thread | None = None
-        self._running: dict[int, int] = {}  # Process ids, by rank.
+    def __init__(self, job: Job, output: Output, notify: Notify) -> None:
+        self._job = job
+        self._output = output
+        self._notify = notify
+        self._children = Children(notify)
+        self._started = False
 
-    def start(
-        self,
-        command: Sequence[str],
-        environ: Mapping[str, str],
-        ranks: Sequence[RankPlan],
-        notify: Notify,
-    ) -> None:
-        plan = {
-            "command": [_spell(word) for word in command],
-            "environ": _spell_all(environ),
-            "ranks": [vars(each) | {"variables": _spell_all(each.variables)} for each in ranks],
-        }
-        pipes = [fd for each in ranks for fd in (each.stdout, each.stderr)]
-        with self._keepers_end as end:
-            # In a session of its own, it survives whatever is aimed at the launcher's group.
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", keeper.__file__, str(end.fileno())],
-                pass_fds=[end.fileno(), *pipes],
-                start_new_session=True,
-            )
-        self._channel.sendall(json.dumps(plan).encode() + b"\n", socket.MSG_NOSIGNAL)
-        for _ in ranks:
-            report = json.loads(self._reports.readline() or "{}")
-            if "pid" not in report:
-                raise LaunchError(_explain(command[0], report.get("errno", errno.ECHILD)))
-            self._running[report["rank"]] = report["pid"]
-        self._listener = threading.Thread(target=self._listen, args=[notify], daemon=True)
-        self._listener.start()
+    def reach(self) -> None:
+        cores = read_cores()
+        ranks, quota = range(self._job.size), cap_by_quota(len(cores))
+        self._notify(Reached([Site(socket.gethostname(), ranks, cores, quota, is_here=True)]))
+
+    def start(self, plans: Mapping[int, RankPlan]) -> None:
+        job = self._job
+        with open(new_segment(), "wb") as call, self._output.pipes() as pipe:  # noqa: PTH123
+            call.write(job.call or b"")
+            call.flush()
+            children = []
+            for rank, plan in plans.items():
+                variables, fds = dict(plan.variables), []
+                if job.call:
+                    fds = [call.fileno(), pipe(rank, "result")]
+                    variables[CALL_FDS] = " ".join(map(str, fds))
+                streams = pipe(rank, "stdout"), pipe(rank, "stderr")
+                children.append(Child(rank, *streams, variables, plan.cpus, fds))
+            self._children.start(job.command, job.full_environ, children)
+        self._started = True
 
     def stop(self) -> None:
-        self._order(keeper.STOP)
+        if self._started:
+            self._children.stop()
+        else:
+            self._notify(Finished())
 
     def kill(self) -> None:
-        self._order(keeper.KILL)
+        self._children.kill()
 
     def close(self) -> None:
-        self._channel.shutdown(socket.SHUT_WR)
-        if self._listener is not None:
-            self._listener.join()
-        self._reports.close()
-        self._channel.close()
-        self._keepers_end.close()
-        if self._keeper is not None:
-            self._keeper.wait()
-
-    def _order(self, order: bytes) -> None:
-        with contextlib.suppress(ConnectionError):  # The keeper goes when the last process has.
-            self._channel.send(order, socket.MSG_NOSIGNAL)
-
-    def _listen(self, notify: Notify) -> None:
-        with contextlib.suppress(ConnectionError):
-            for report in map(json.loads, self._reports):
-                del self._running[report["rank"]]
-                notify(Exit(report["rank"], report["code"]))
-        # Ranks are left only if the keeper was killed. They die with it; their children don't.
-        for rank, pid in self._running.items():
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
-            notify(Exit(rank, -signal.SIGKILL))
-        notify(Finished())
-
-
-def _spell(text: str) -> str:
-    return os.fsencode(text).decode("latin-1")
-
-
-def _spell_all(variables: Mapping[str, str]) -> dict[str, str]:
-    return {_spell(name): _spell(value) for name, value in variables.items()}
-
-
-def _explain(program: str, code: int) -> str:
-    reason = "command not found" if code == errno.ENOENT else os.strerror(code).lower()
-    path = Path(program)
-    if code == errno.ENOENT and " " in program and not os.path.lexists(path):
-        reason += ". No shell reads the command, so leave out the quotes or put `sh -c` before it"
-    elif program.endswith(".py"):
-        reason += ". Put `python` before it"
-    elif code == errno.ENOEXEC:
-        reason += ". A script needs a first line such as #!/bin/sh"
-    elif code == errno.EACCES and path.is_dir():
-        reason = "it is a folder"
-    elif code == errno.ENOENT and path.is_file():
-        reason = "its interpreter is missing" if "/" in program else f"{reason}. Put ./ before it"
-    return f"Can't run {program!r}: {reason}."
+        self._children.close()

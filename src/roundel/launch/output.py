@@ -2,13 +2,15 @@
 
 import codecs
 import contextlib
+import itertools
 import math
 import os
 import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -17,7 +19,11 @@ from roundel.launch.lines import Merger, Source
 
 _STREAMS = ("stdout", "stderr")
 _READ_BYTES = 1 << 16
+_BEHIND_BYTES = 4 << 20
 _TAIL_BYTES, _TAIL_LINES = 8192, 40
+
+_Key = tuple[int, str]  # A rank, and the name of its stream.
+_OWN = (-1, "launcher")
 
 
 class _Sink:
@@ -41,7 +47,7 @@ class _Sink:
 
 
 @dataclass
-class _Pipe:
+class _Stream:
     source: Source
     merger: Merger
     copy: _Sink
@@ -49,7 +55,10 @@ class _Pipe:
 
 
 class Output:
-    """Forwards on a thread of its own, so that a slow reader holds up nothing but the output."""
+    """Forwards on a thread of its own, so that a slow reader holds up nothing but the output.
+
+    Ranks on this host write into `pipes`. What agents send comes in through `feed`.
+    """
 
     def __init__(self, job: Job, on_closed_pipe: Callable[[], None]) -> None:
         self._job = job
@@ -58,35 +67,72 @@ class Output:
         first = Merger(job.timestamps)
         second = first if _streams_share_a_file() else Merger(job.timestamps)
         self._mergers = {"stdout": first, "stderr": second}
-        self._pipes: dict[int, _Pipe] = {}  # By the descriptor that is read.
-        self._errors: dict[int, _Pipe] = {}  # By rank.
-        self._write_ends: list[int] = []
+        self._streams: dict[_Key, _Stream] = {}
+        self._unended: set[_Key] = set()
+        self._pipes: dict[int, _Key] = {}  # By the descriptor that is read.
+        self._fed: deque[tuple[_Key, bytes]] = deque()
+        self._bytes_fed = self._bytes_taken = 0  # Each has one writer, so they need no lock.
+        self._results: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._fds = contextlib.ExitStack()
         self._thread = threading.Thread(target=self._forward, name="roundel-output", daemon=True)
         self._last_call = False
-        self._wake_read, self._wake_write = os.pipe()
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def open(self, rank: int, stream: str) -> int:
-        """A descriptor for the rank to write to. It is valid until `start`."""
-        copy = _Sink(self._open_copy(rank, stream), self._failed)
-        read_end, write_end = os.pipe()
-        self._fds.callback(os.close, read_end)
-        self._write_ends.append(write_end)
-        prefix = f"[{rank}]<{stream}>:" if self._job.prefixes else ""
-        source = Source(prefix.encode(), self._sinks[stream].write)
-        self._pipes[read_end] = _Pipe(source, self._mergers[stream], copy)
-        if stream == "stderr":
-            self._errors[rank] = self._pipes[read_end]
-        return write_end
+    def open(self) -> None:
+        """Raises LaunchError if the copies can't be written."""
+        own = Source(b"", self._sinks["stderr"].write)
+        self._streams[_OWN] = _Stream(own, self._mergers["stderr"], _Sink(None, self._failed))
+        for rank, name in itertools.product(range(self._job.size), _STREAMS):
+            prefix = f"[{rank}]<{name}>:" if self._job.prefixes else ""
+            source = Source(prefix.encode(), self._sinks[name].write)
+            copy = _Sink(self._open_copy(rank, name), self._failed)
+            self._streams[rank, name] = _Stream(source, self._mergers[name], copy)
+            self._unended.add((rank, name))
 
-    def start(self) -> None:
-        while self._write_ends:
-            os.close(self._write_ends.pop())
+    @contextlib.contextmanager
+    def pipes(self) -> Iterator[Callable[[int, str], int]]:
+        """Gives a maker of descriptors for ranks to write to, which are valid within the block."""
+        with contextlib.ExitStack() as write_ends:
+
+            def pipe(rank: int, name: str) -> int:
+                read_end, write_end = os.pipe()
+                self._fds.callback(os.close, read_end)
+                write_ends.callback(os.close, write_end)
+                self._pipes[read_end] = rank, name
+                self._unended.add((rank, name))
+                return write_end
+
+            yield pipe
         self._thread.start()
 
+    def expect_feed(self) -> None:
+        self._thread.start()
+
+    def feed(self, rank: int, name: str, data: bytes) -> None:
+        """Never blocks; the caller minds `is_behind`. No `data` means that the stream has ended."""
+        if name == "result":
+            self._results[rank] += data
+        else:
+            self._bytes_fed += len(data)
+            self._fed.append(((rank, name), data))
+            self._wake()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._bytes_fed - self._bytes_taken > _BEHIND_BYTES
+
     def say(self, text: str) -> None:
-        """A line of the launcher's own. Only for use while no rank's output flows."""
-        self._sinks["stderr"].write(f"roundel: {text}\n".encode(errors="backslashreplace"))
+        """A line of the launcher's own."""
+        line = f"roundel: {text}\n".encode(errors="backslashreplace")
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._fed.append((_OWN, line))
+            self._wake()
+        else:
+            self._sinks["stderr"].write(line)
+
+    def result(self, rank: int) -> bytearray:
+        """What the rank's function returned, as a pickle."""
+        return self._results.pop(rank, bytearray())
 
     def wait(self, timeout_s: float) -> bool:
         """Tells whether all output is through."""
@@ -97,15 +143,15 @@ class Output:
     def finish(self) -> None:
         """Takes only what has been written by now, even if a process outside the job has a pipe."""
         self._last_call = True
-        os.write(self._wake_write, b".")
+        self._wake()
 
     def last_errors(self, rank: int) -> str:
-        lines = self._errors[rank].tail.decode(errors="replace").splitlines()
+        lines = self._streams[rank, "stderr"].tail.decode(errors="replace").splitlines()
         return "\n".join(lines[-_TAIL_LINES:])
 
     def close(self) -> None:
         if not self._thread.is_alive():  # Else it is stuck in a write, and still needs them.
-            for fd in (*self._write_ends, self._wake_read, self._wake_write):
+            for fd in (self._wake_read, self._wake_write):
                 os.close(fd)
             self._fds.close()
 
@@ -127,27 +173,49 @@ class Output:
         else:  # A full disk is no reason to lose the training too.
             self.say(f"Some output is being dropped: {error}.")
 
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_write, b".")
+
     def _forward(self) -> None:
         poller = select.poll()
         for fd in (*self._pipes, self._wake_read):
             poller.register(fd, select.POLLIN)
         mergers = set(self._mergers.values())
         due = math.inf
-        while self._pipes:
+        while self._unended:
             last_call = self._last_call
             timeout_ms = None if due == math.inf else max(0, due - time.monotonic()) * 1000
-            ready = {fd for fd, _ in poller.poll(timeout_ms)} - {self._wake_read}
+            ready = {fd for fd, _ in poller.poll(0 if last_call else timeout_ms)}
+            if self._wake_read in ready:
+                os.read(self._wake_read, _READ_BYTES)
             now = time.monotonic()
-            for fd in list(self._pipes) if last_call else ready:
+            for fd in list(self._pipes) if last_call else ready - {self._wake_read}:
                 data = os.read(fd, _READ_BYTES) if fd in ready else b""
-                pipe = self._pipes[fd]
-                pipe.copy.write(data)
-                pipe.tail = (pipe.tail + data)[-_TAIL_BYTES:]
-                pipe.merger.add(pipe.source, data, now)
+                self._take(self._pipes[fd], data, now)
                 if not data:
                     poller.unregister(fd)
                     del self._pipes[fd]
+            for _ in range(len(self._fed)):
+                key, data = self._fed.popleft()
+                self._bytes_taken += len(data) * (key != _OWN)
+                self._take(key, data, now)
+            if last_call and not self._pipes:
+                for key in list(self._unended):
+                    self._take(key, b"", now)
             due = min([merger.flush(now) for merger in mergers])
+
+    def _take(self, key: _Key, data: bytes, now: float) -> None:
+        if not data:
+            self._unended.discard(key)
+        if key[1] == "result":
+            self._results[key[0]] += data
+            return
+        stream = self._streams[key]
+        stream.copy.write(data)
+        if key[1] == "stderr":
+            stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
+        stream.merger.add(stream.source, data, now)
 
 
 def _own_stream(name: str) -> int | TextIO | None:

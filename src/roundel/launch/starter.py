@@ -4,6 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from roundel.cluster.topology import Core
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host as it was found, with the ranks that will run there.
+
+    `is_bound` means that mpiexec or srun has bound the ranks; `cores` are then one rank's.
+    `launcher_address` is the launcher's as this host knows it, if it does.
+    """
+
+    name: str
+    ranks: Sequence[int]
+    cores: Sequence[Core]
+    quota: int
+    is_here: bool
+    is_bound: bool = False
+    launcher_address: str = ""
+
 
 @dataclass(frozen=True)
 class RankPlan:
@@ -12,8 +31,13 @@ class RankPlan:
     rank: int
     variables: Mapping[str, str] = field(repr=False)
     cpus: Sequence[int]
-    stdout: int
-    stderr: int
+
+
+@dataclass(frozen=True)
+class Reached:
+    """Every host is ready to start its ranks. They are in the order of their lowest ranks."""
+
+    sites: Sequence[Site]
 
 
 @dataclass(frozen=True)
@@ -24,22 +48,32 @@ class Exit:
     code: int
 
 
+@dataclass(frozen=True)
+class Trouble:
+    """The job can't go on, through no fault of a rank.
+
+    Call `explain` after the starter's `close`, when ssh, srun or mpiexec have had their say.
+    """
+
+    explain: Callable[[], Exception]
+
+
 class Finished:
-    """No process of the job is left. Every rank's `Exit` came before."""
+    """No process of the job is left. Nothing comes after it."""
 
 
-Notify = Callable[[Exit | Finished], None]
+News = Reached | Exit | Trouble | Finished
+Notify = Callable[[News], None]
 
 
 class Starter(Protocol):
-    def start(
-        self,
-        command: Sequence[str],
-        environ: Mapping[str, str],
-        ranks: Sequence[RankPlan],
-        notify: Notify,
-    ) -> None:
-        """Returns once all ranks run, or raises LaunchError. Calls `notify` from any thread."""
+    """Good for one job. It is made with a `Notify`, which it calls from any thread."""
+
+    def reach(self) -> None:
+        """Leads to `Reached` or `Trouble`."""
+
+    def start(self, plans: Mapping[int, RankPlan]) -> None:
+        """Leads to an `Exit` for each rank, or `Trouble`. May also raise LaunchError."""
 
     def stop(self) -> None:
         """Asks every process of the job to end, and kills those that take too long."""

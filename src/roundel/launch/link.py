@@ -1,0 +1,75 @@
+"""The connection between the launcher and an agent. A frame is a JSON object and some bytes.
+
+agent:    hello, then output, exit, read (it wants more input), refusal, lost; last of all, done
+launcher: call, start, then input, pause, resume, stop, kill; it hangs up when all are done
+"""
+
+import asyncio
+import contextlib
+import json
+import socket
+import struct
+from typing import Any
+
+CHUNK_BYTES = 1 << 16
+MAX_FRAME_BYTES = 32 << 20  # Above the largest command and environment that Linux runs.
+_BEHIND_BYTES = 1 << 20
+# Begins each frame, so that whatever else a login shell prints can be skipped.
+_MARK = b"\0roundel\0"
+_SIZES = struct.Struct("!II")
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
+
+Message = dict[str, Any]
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._draining = asyncio.Lock()
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> "Link":
+        if connection.family != socket.AF_UNIX:  # The kernel is to notice a host that is gone.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        return cls(*await asyncio.open_connection(sock=connection))
+
+    @property
+    def is_behind(self) -> bool:
+        return self._writer.transport.get_write_buffer_size() > _BEHIND_BYTES
+
+    def send(self, message: Message, data: bytes = b"") -> None:
+        """Never blocks or fails. A broken link shows in `receive`."""
+        if not self._writer.is_closing():
+            text = json.dumps(message).encode()
+            self._writer.write(b"".join([_MARK, _SIZES.pack(len(text), len(data)), text, data]))
+
+    async def drain(self) -> None:
+        async with self._draining:
+            with contextlib.suppress(OSError):
+                await self._writer.drain()
+
+    async def receive(self) -> tuple[Message, bytes] | None:
+        """None at the end, and after a frame that makes no sense."""
+        with contextlib.suppress(OSError, EOFError, ValueError, RecursionError):
+            await self._find_mark()
+            text_size, data_size = _SIZES.unpack(await self._reader.readexactly(_SIZES.size))
+            if text_size + data_size <= MAX_FRAME_BYTES:
+                message = json.loads(await self._reader.readexactly(text_size))
+                if isinstance(message, dict):
+                    return message, await self._reader.readexactly(data_size)
+        return None
+
+    def close(self) -> None:
+        if not self._writer.is_closing():
+            self._writer.transport.abort()
+
+    async def _find_mark(self) -> None:
+        while True:
+            try:
+                await self._reader.readuntil(_MARK)
+                return
+            except asyncio.LimitOverrunError as noise:
+                await self._reader.readexactly(noise.consumed)

@@ -1,0 +1,84 @@
+"""Starts ranks as the tasks of a step in a Slurm allocation."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundel.core import mpi
+from roundel.launch.job import Job
+
+_LIST_TIMEOUT_S = 30
+_INTERACTIVE_STEP = 0xFFFFFFF0  # From here on, ids mean the shell of salloc and the like.
+# srun reads these as flags. They describe the allocation or an outer step, and not this one.
+_LAYOUT = re.compile(
+    r"SLURM_(NTASKS(_PER_\w+)?|NPROCS|NNODES|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|LABELIO"
+    r"|CPU_BIND\w*|MEM_BIND\w*|STD(IN|OUT|ERR)MODE)"
+)
+_PER_TASK = re.compile(r"(SLURM|SRUN)_(CPUS|GPUS|TRES)_PER_TASK")
+
+
+@dataclass(frozen=True)
+class Srun:
+    """A `Program`. `overcommits` means more ranks on a host than the job asked tasks for."""
+
+    plugin: str
+    overcommits: bool
+    name: str = "srun"
+    logs_in: bool = False
+    rank_variables: tuple[str, ...] = ("SLURM_PROCID",)
+
+    def prepare(self, job: Job, folder: Path, environ: dict[str, str]) -> list[str]:
+        # A host for each task is the one way to have unequal hosts, in the user's order.
+        (folder / "hosts").write_text("".join(f"{host.name}\n" * host.slots for host in job.hosts))
+        command = ["srun", f"--ntasks={job.size}"]
+        command += ["--distribution=arbitrary", f"--nodelist={folder / 'hosts'}"]
+        command += [f"--mpi={self.plugin}", "--cpu-bind=none", "--export=ALL", "--chdir=/"]
+        command += ["--input=none", "--kill-on-bad-exit=0", "--wait=0", "--job-name=roundel"]
+        if self.overcommits:
+            command.append("--overcommit")
+        if "SLURM_STEP_ID" in job.environ:  # Else it waits for the launcher's own step to end.
+            command.append("--overlap")
+        # Scripts choose a GPU by their local rank, so each must see all of its host's.
+        if "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", ""):
+            command.append("--gpu-bind=none")
+        for name in list(environ):
+            if _LAYOUT.fullmatch(name) or (self.overcommits and _PER_TASK.fullmatch(name)):
+                del environ[name]
+        return command
+
+
+def is_present(environ: Mapping[str, str]) -> bool:
+    """A container may have the allocation's variables without Slurm's commands."""
+    return shutil.which("srun", path=environ.get("PATH")) is not None
+
+
+def plugin_for_mpi(environ: Mapping[str, str]) -> str | None:
+    """The `--mpi=` under which mpi4py's library can start, if this Slurm has one."""
+    if environ.get("SLURM_MPI_TYPE", "none") != "none":
+        return environ["SLURM_MPI_TYPE"]
+    library = mpi.library()
+    # Intel's must be told where Slurm's PMI library is. Its own mpiexec needs no such help.
+    if library is None or (library.name == "Intel(R) MPI" and "I_MPI_PMI_LIBRARY" not in environ):
+        return None
+    try:
+        answer = subprocess.run(
+            ["srun", "--mpi=list"],
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_LIST_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    offered = (answer.stdout + answer.stderr).decode(errors="replace").split()
+    return library.srun_plugin if library.srun_plugin in offered else None
+
+
+def step_size(environ: Mapping[str, str]) -> int:
+    """How many tasks the step has that this process is in. A batch script or a shell has one."""
+    step, tasks = environ.get("SLURM_STEP_ID", ""), environ.get("SLURM_STEP_NUM_TASKS", "")
+    is_step = step.isdecimal() and int(step) < _INTERACTIVE_STEP
+    return int(tasks) if is_step and tasks.isdecimal() else 1
