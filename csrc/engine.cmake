@@ -10,7 +10,8 @@ include_directories(${CMAKE_CURRENT_LIST_DIR})
 set(ROUNDEL_WARNINGS -Wall -Wextra)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
-  ${CMAKE_CURRENT_LIST_DIR}/engine/*.cpp ${CMAKE_CURRENT_LIST_DIR}/shm/*.cpp)
+  ${CMAKE_CURRENT_LIST_DIR}/engine/*.cpp ${CMAKE_CURRENT_LIST_DIR}/shm/*.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/hosts/*.cpp ${CMAKE_CURRENT_LIST_DIR}/tree/*.cpp)
 add_library(roundel_engine STATIC ${engine_sources} ${CMAKE_CURRENT_LIST_DIR}/kernels/kernels.cpp)
 target_compile_options(roundel_engine PRIVATE ${ROUNDEL_WARNINGS})
 target_link_libraries(roundel_engine PUBLIC Threads::Threads)

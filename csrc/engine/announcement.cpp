@@ -1,5 +1,6 @@
 #include "engine/announcement.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <type_traits>
@@ -9,14 +10,21 @@ namespace {
 
 // Lists the fields once, for both directions.
 template <class Archive, class Self>
-void fields(Archive& archive, Self& self) {
-  archive(self.kind, self.op, self.on_device, self.equal_shapes, self.process_set, self.root,
-          self.prescale, self.postscale, self.ticket, self.time_ns, self.in_background, self.name,
+void content(Archive& archive, Self& self) {
+  archive(self.kind, self.op, self.route, self.on_device, self.equal_shapes, self.process_set,
+          self.root, self.prescale, self.postscale, self.sequence, self.in_background, self.name,
           self.origin, self.tensors, self.numbers, self.payload);
 }
 
+template <class Archive, class Self>
+void fields(Archive& archive, Self& self) {
+  archive(self.ranks.runs, self.time_ns);
+  content(archive, self);
+}
+
 template <class T>
-constexpr bool kIsPlain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+constexpr bool kIsPlain =
+    std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_same_v<T, RankSet::Run>;
 
 struct Writer {
   std::string record;
@@ -96,6 +104,12 @@ struct Reader {
 
 }  // namespace
 
+std::string key_of(const Signature& signature, uint64_t sequence) {
+  std::string key = std::to_string(signature.process_set);
+  if (!signature.name.empty()) return key + ":" + signature.name;
+  return key + static_cast<char>('a' + static_cast<int>(signature.kind)) + std::to_string(sequence);
+}
+
 std::string encode(const Announcement& announcement) {
   Writer writer;
   writer.record.reserve(256);
@@ -110,10 +124,32 @@ Announcement decode(std::string_view record) {
   return announcement;
 }
 
+std::string content_of(const Announcement& announcement) {
+  Writer writer;
+  content(writer, announcement);
+  return std::move(writer.record);
+}
+
 size_t Match::index_of(int rank) const {
   size_t index = 0;
-  while (index < parts.size() && parts[index].rank != rank) ++index;
+  while (index < parts.size() && !parts[index].ranks.contains(rank)) ++index;
   return index;
+}
+
+bool Match::has_everyone() const {
+  size_t count = 0;
+  for (const Announcement& part : parts) count += part.ranks.size();
+  return count == members->size();
+}
+
+std::vector<const Announcement*> Match::by_member() const {
+  std::vector<const Announcement*> found(members->size());
+  for (const Announcement& part : parts) {
+    for (const RankSet::Run& run : part.ranks.runs) {
+      std::fill_n(found.begin() + position_of(*members, run.first), run.end - run.first, &part);
+    }
+  }
+  return found;
 }
 
 }  // namespace roundel

@@ -1,39 +1,49 @@
 // What a rank writes to the log when it submits an operation, and what a full set of those makes.
 #pragma once
 
-#include <memory>
 #include <string_view>
 
 #include "engine/operation.h"
 
 namespace roundel {
 
-// The sorted ranks of a process set.
-using Members = std::shared_ptr<const std::vector<int>>;
-
 struct Announcement : Signature {
-  int rank = 0;
-  uint64_t ticket = 0;  // How the rank finds its Operation again.
-  int64_t time_ns = 0;
+  RankSet ranks;  // Between hosts, one announcement stands for all the ranks that made the same.
+  int64_t time_ns = 0;         // When the first of them did.
+  int64_t ordered_ns = 0;      // When it got its place in the order.
+  uint64_t sequence = 0;       // Of an operation with no name.
   bool in_background = false;  // No caller waits for it, so it never counts as stalled.
   std::vector<Layout> tensors;
-  std::vector<int64_t> numbers;              // Request::numbers, or the checksums of weights.
-  std::optional<std::vector<char>> payload;  // A small input itself, as Transport::payload made it.
+  // Request::numbers, the checksums of weights, or the last of these ranks to join.
+  std::vector<int64_t> numbers;
+  std::optional<std::vector<char>> payload;  // What is shared, or what Transport::payload made.
+
+  int rank() const { return ranks.runs[0].first; }
 };
 
-// The record holds everything but the rank, which the log keeps.
+// What identifies an operation. For a named one the sequence doesn't count.
+std::string key_of(const Signature& signature, uint64_t sequence = 0);
+inline std::string key_of(const Announcement& each) { return key_of(each, each.sequence); }
+
 std::string encode(const Announcement& announcement);
 // Records come from ranks of this job and version, so a broken one throws std::logic_error.
 Announcement decode(std::string_view record);
+// Equal for announcements that differ only in their ranks and times.
+std::string content_of(const Announcement& announcement);
 
 struct Match {
+  const Hosts* hosts = nullptr;
   Members members;
-  std::vector<Announcement> parts;  // In rank order. Members that have joined have none.
+  std::vector<Announcement> parts;  // In rank order. Members that have joined are in none.
   Status status;
   int value = 0;  // For Operation::value.
 
   // The index of a rank's part, or parts.size().
   size_t index_of(int rank) const;
+  bool has_part(int rank) const { return index_of(rank) < parts.size(); }
+  bool has_everyone() const;
+  // For each member, its part or null.
+  std::vector<const Announcement*> by_member() const;
 };
 
 }  // namespace roundel

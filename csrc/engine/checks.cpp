@@ -127,7 +127,8 @@ Status check_buffers(Request& request) {
                    "so it can't be overwritten. Pass a copy.");
     }
   }
-  if (request.kind == Kind::kAllreduce && overlap(request.outputs)) {
+  if (request.kind == Kind::kAllreduce && request.route != Route::kTorch &&
+      overlap(request.outputs)) {
     return error(request,
                  "two tensors of the group share their memory, which would be reduced twice. List "
                  "it once, or pass a copy.");
@@ -149,7 +150,7 @@ Status check_new_process_set(const Request& request, int world_size) {
 // Finds the first thing on which the parts differ.
 class Comparison {
  public:
-  explicit Comparison(const Match& match) : parts_(match.parts) {}
+  explicit Comparison(const Match& match) : match_(match), parts_(match.parts) {}
 
   // `same` is cheap. `text` runs only for the message.
   template <class Same, class Text>
@@ -162,7 +163,7 @@ class Comparison {
     }
     status = error(
         parts_[0],
-        "Mismatched " + (what + where) + ". " + who_said_what(parts_, "sent", text) + ". " + advice,
+        "Mismatched " + (what + where) + ". " + who_said_what(match_, "sent", text) + ". " + advice,
         Failure::kPrecondition);
   }
 
@@ -176,6 +177,7 @@ class Comparison {
   Status status;
 
  private:
+  const Match& match_;
   const std::vector<Announcement>& parts_;
 };
 
@@ -222,13 +224,13 @@ Status check_joined(const Match& match) {
   const Announcement& first = match.parts[0];
   bool goes_on = first.kind == Kind::kAllreduce || first.kind == Kind::kSparseGather ||
                  first.kind == Kind::kBarrier || first.kind == Kind::kCompareWeights;
-  if (goes_on || match.parts.size() == match.members->size()) return {};
+  if (goes_on || match.has_everyone()) return {};
   std::vector<int> joined;
   for (int rank : *match.members) {
-    if (match.index_of(rank) == match.parts.size()) joined.push_back(rank);
+    if (!match.has_part(rank)) joined.push_back(rank);
   }
   return error(first,
-               "it can't run without " + ranks_text(joined) +
+               "it can't run without " + ranks_text(joined, *match.hosts) +
                    ", which called join(). Until all ranks have joined, only allreduce works.",
                Failure::kPrecondition);
 }
@@ -284,6 +286,9 @@ Status check_agreement(const Match& match, const std::vector<std::string>& label
                              &Signature::on_device,
                              [](bool on_device) { return on_device ? "GPU data" : "CPU data"; });
     compare_tensors(comparison, match, labels);
+    comparison.require_field(
+        "ways off the device", "Every rank must use the same framework.", &Signature::route,
+        [](Route route) { return route == Route::kHost ? "through host memory" : "directly"; });
   }
   return comparison.status.ok() ? check_joined(match) : comparison.status;
 }

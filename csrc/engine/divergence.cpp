@@ -66,7 +66,7 @@ std::string describe_divergence(const Match& match, const std::vector<std::strin
     text += ", as do " + std::to_string(differing.size() - 1) + " more of the " +
             std::to_string(count) + " variables";
   }
-  text += ". " + who_said_what(parts, "had", [=](const Announcement& part) {
+  text += ". " + who_said_what(match, "had", [=](const Announcement& part) {
             return checksum_text(part.numbers[first]);
           });
   return text +

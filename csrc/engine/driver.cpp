@@ -1,21 +1,16 @@
 // One thread at a time is the driver, which runs the transfers. A thread that waits for a result
 // takes that role if it is free. Otherwise the role falls to the engine's own thread.
-#include <pthread.h>
-#include <signal.h>
-
 #include <utility>
 
+#include "engine/deaths.h"
 #include "engine/engine.h"
+#include "engine/threads.h"
 
 namespace roundel {
 namespace {
 
 // A wait spins this long before it sleeps, when every rank has a core.
 constexpr int64_t kSpinNs = 200 * kMicrosecond;
-// How often the engine looks for dead peers and stalls, and writes the timeline.
-constexpr int64_t kChoresNs = 50 * kMillisecond;
-// Nobody rings when the log has room again, or when a hold is over.
-constexpr int64_t kBacklogRetryNs = 250 * kMicrosecond;
 // A script may end right after the step whose weights are being compared.
 constexpr int64_t kLastComparisonNs = kSecond;
 
@@ -41,47 +36,40 @@ void relax() {
 #endif
 }
 
-// Signals belong to the script's threads.
-template <class Body>
-std::thread thread_without_signals(Body body) {
-  sigset_t all, before;
-  sigfillset(&all);
-  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&all, fault);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  return std::thread(body);
-}
-
 }  // namespace
 
 Engine::Engine(Config config, std::shared_ptr<const Segment> segment,
-               std::unique_ptr<Transport> transport)
+               std::unique_ptr<Transport> transport, const Neighbours& neighbours)
     : config_(std::move(config)),
       segment_(std::move(segment)),
       transport_(std::move(transport)),
-      doorbell_(segment_->rank(config_.rank).doorbell),
+      doorbell_(segment_->rank(config_.local_rank()).doorbell),
       started_ns_(now_ns()),
       forks_at_start_(count_forks()),
-      log_(*segment_, config_.rank),
-      matcher_(segment_->size()),
+      log_(*segment_, config_.local_rank()),
+      matcher_(*config_.hosts),
       watches_(config_.check),
       reporter_(config_),
-      thread_(thread_without_signals([this] { serve(); })) {
+      relay_(segment_->has_relay() && config_.local_rank() == 0
+                 ? std::make_unique<Relay>(config_, *segment_, neighbours)
+                 : nullptr),
+      thread_(start_thread("roundel", [this] { serve(); })) {
   // From here on the other ranks notice if this process dies.
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return is_serving_; });
 }
 
 std::shared_ptr<Engine> Engine::start(Config config, std::shared_ptr<const Segment> segment,
-                                      std::unique_ptr<Transport> transport) {
+                                      std::unique_ptr<Transport> transport,
+                                      const Neighbours& neighbours) {
   auto destroy = [](Engine* engine) {
     // A forked child has neither the thread nor the segment, and the lock may be held for good.
     if (engine->is_inherited()) return;
     engine->shutdown();
     delete engine;
   };
-  return {new Engine(std::move(config), std::move(segment), std::move(transport)), destroy};
+  return {new Engine(std::move(config), std::move(segment), std::move(transport), neighbours),
+          destroy};
 }
 
 bool Engine::is_inherited() const { return forks != forks_at_start_; }
@@ -190,7 +178,7 @@ void Engine::work(const Operation* awaited, int64_t deadline_ns) {
     } else {
       doorbell_.prepare_to_sleep();
       if (!advance() && !has_result()) {
-        const int64_t wake_ns = has_backlog_ ? now + kBacklogRetryNs : next_chores_ns_;
+        const int64_t wake_ns = has_backlog_ ? now + Log::kRetryNs : next_chores_ns_;
         doorbell_.sleep(std::min(wake_ns, deadline_ns) - now);
       }
       doorbell_.stay_awake();
@@ -199,8 +187,7 @@ void Engine::work(const Operation* awaited, int64_t deadline_ns) {
 }
 
 void Engine::serve() {
-  pthread_setname_np(pthread_self(), "roundel");
-  Lifeline& lifeline = segment_->rank(config_.rank).lifeline;
+  Lifeline& lifeline = segment_->rank(config_.local_rank()).lifeline;
   lifeline.hold();
   {
     Lock lock(mutex_);
@@ -219,6 +206,14 @@ void Engine::serve() {
   lifeline.release();
 }
 
+// Until then, another host may need this one's connections, or word of a failure.
+void Engine::await_other_hosts(Lock& lock) {
+  while (segment_->has_relay() && !segment_->all_drained() && !segment_->failed()) {
+    changed_.wait_for(lock, std::chrono::nanoseconds(kChoresNs));
+    if (!segment_->all_drained()) look_for_deaths(*segment_, config_, now_ns() - started_ns_);
+  }
+}
+
 void Engine::shutdown() {
   if (is_inherited()) return;
   std::lock_guard one_at_a_time(shutdown_mutex_);
@@ -231,13 +226,16 @@ void Engine::shutdown() {
     Signature signature;
     signature.kind = Kind::kShutdown;
     const OperationPtr farewell = make_errand(signature);
-    announce(farewell, {});
+    announce(farewell, prepare(farewell->request));
     wait_until(lock, *farewell, now_ns() + kForever);
   }
+  await_other_hosts(lock);
   stopping_ = true;
   lock.unlock();
   doorbell_.summon();
   thread_.join();
+  relay_.reset();
+  transport_->close();
   stop_timeline();
 }
 

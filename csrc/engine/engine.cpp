@@ -1,16 +1,15 @@
 #include "engine/engine.h"
 
-#include <stdexcept>
-
 #include "engine/checks.h"
-#include "engine/outputs.h"
-#include "engine/text.h"
+#include "engine/deaths.h"
 
 namespace roundel {
 namespace {
 
 // See Engine::refusal.
 constexpr int64_t kRepeatWindowNs = 5 * kMillisecond;
+// More unnamed operations than any rank submits between two joins.
+constexpr uint64_t kUnnamedPerJoin = uint64_t{1} << 36;
 
 // An operation that the engine submits for itself, and that has no outputs.
 struct Errand : Operation {
@@ -30,7 +29,13 @@ Announcement Engine::prepare(Request& request) const {
   // Its name makes a second join from the same rank a duplicate.
   if (request.kind == Kind::kJoin) request.name = "join";
   Announcement announcement;
+  announcement.ranks = RankSet(config_.rank);
   announcement.tensors.assign(request.inputs.begin(), request.inputs.end());
+  if (request.kind == Kind::kJoin) announcement.numbers = {config_.rank};
+  if (request.kind == Kind::kShare) {
+    const Buffer& input = request.inputs.at(0);
+    input.read(0, input.bytes(), announcement.payload.emplace(input.bytes()).data());
+  }
   if (request.kind == Kind::kCompareWeights) {
     for (Buffer& input : request.inputs) {
       input.simplify();
@@ -46,8 +51,8 @@ bool Engine::runs_in_background(const Request& request) const {
 
 // Reserves the name, unless it refuses.
 Status Engine::refusal(Request& request) {
-  Status status =
-      check_request(request, config_.rank, segment_->size(), matcher_.members(request.process_set));
+  Status status = check_request(request, config_.rank, config_.hosts->world_size(),
+                                matcher_.members(request.process_set));
   if (!status.ok()) return status;
   // A rank may have left after its last step, and that must not fail this rank's last step.
   if (!closed_.ok()) return runs_in_background(request) ? Status{} : closed_;
@@ -91,27 +96,32 @@ void Engine::admit(const OperationPtr& operation, Announcement announcement) {
 void Engine::announce(const OperationPtr& operation, Announcement announcement) {
   const Request& request = operation->request;
   static_cast<Signature&>(announcement) = request;
-  announcement.ticket = ++tickets_;
+  if (request.name.empty()) {
+    announcement.sequence = unnamed_base_ + unnamed_counts_[{request.process_set, request.kind}]++;
+  }
   announcement.time_ns = now_ns();
   if (request.numbers) announcement.numbers = *request.numbers;
   if (moves_data(request.kind)) announcement.payload = transport_->payload(request);
-  unmatched_.emplace(announcement.ticket, operation);
-  backlog_.push_back({encode(announcement), 0, announcement.time_ns + config_.hold_ns});
+  unmatched_.emplace(key_of(announcement), operation);
+  if (backlog_.empty()) backlog_due_ns_ = announcement.time_ns + config_.hold_ns;
+  backlog_.push_back(encode(announcement));
   pump();
   if (has_work()) alert_driver();
 }
 
 // Writes and reads the log as far as it can. Whoever writes reads on to the end, and rings the
 // ranks of each match on the way. So the last writer before any match wakes those who need it.
+// Between hosts only the relay's records count, and it does the ringing.
 bool Engine::pump() {
   bool moved = false;
   while (closed_.ok()) {
     const bool sent = send();
     bool received = false;
     while (auto record = log_.read()) {
-      receive(*record, sent);
+      receive(*record, sent && !segment_->has_relay());
       received = true;
     }
+    if (received) report_progress();
     moved |= sent || received;
     if (backlog_.empty() || !(sent || received)) break;
   }
@@ -119,109 +129,58 @@ bool Engine::pump() {
 }
 
 bool Engine::send() {
-  if (backlog_.empty() || (config_.hold_ns && now_ns() < backlog_.front().due_ns)) return false;
-  bool sent_any = false;
-  for (; !backlog_.empty(); backlog_.pop_front()) {
-    Outgoing& next = backlog_.front();
-    const size_t sent = log_.append(std::string_view(next.record).substr(next.sent));
-    sent_any |= sent > 0;
-    next.sent += sent;
-    if (next.sent < next.record.size()) break;
-  }
-  return sent_any;
+  if (backlog_.empty() || (config_.hold_ns && now_ns() < backlog_due_ns_)) return false;
+  const bool sent = log_.append_all(backlog_);
+  if (sent && segment_->has_relay()) segment_->rank(segment_->relay()).doorbell.ring();
+  return sent;
 }
 
 void Engine::receive(const Log::Record& record, bool rings_others) {
+  if (segment_->has_relay() && record.rank != segment_->relay()) return;
   Announcement announcement = decode(record.bytes);
-  announcement.rank = record.rank;
+  announcement.ordered_ns = segment_->has_relay() ? now_ns() : announcement.time_ns;
   if (announcement.kind == Kind::kShutdown) {
-    close(rank_text(record.rank) + " has left the job. If it failed, its own error says why.");
-    if (rings_others) segment_->ring_everyone();
-    return;
-  }
-  matcher_.add(std::move(announcement), matches_);
-  for (Match& match : matches_) {
-    reporter_.matched(match);
-    OperationPtr mine;
-    for (const Announcement& part : match.parts) {
-      if (part.rank == config_.rank) {
-        mine = std::move(unmatched_.extract(part.ticket).mapped());
-      } else if (rings_others && !log_.has_caught_up(part.rank)) {
-        segment_->rank(part.rank).doorbell.ring();
-      }
-    }
-    if (mine) jobs_.push_back({std::move(mine), std::move(match)});
-  }
-  matches_.clear();
-}
-
-// One small piece of the driver's work. False when there was nothing to do but wait.
-bool Engine::advance() {
-  // Read first: what a peer did before it failed is then sure to be seen below.
-  const bool doomed = segment_->failed();
-  const auto progress = transfer_ ? transfer_->poll() : Transfer::Progress::kWaiting;
-  if (progress == Transfer::Progress::kMoved) return true;
-  const bool transferred = progress == Transfer::Progress::kDone;
-  if (!transferred && !doomed && !has_news_ && !log_.has_unread()) return false;
-
-  Lock lock(mutex_);
-  bool moved = transferred;
-  if (transferred) {
-    transfer_.reset();
-    reporter_.transferred(jobs_.front().match, jobs_.front().start_ns);
-    finish_job();
+    close(config_.hosts->rank_text(announcement.rank()) +
+          " has left the job. If it failed, its own error says why.");
+  } else if (announcement.kind == Kind::kSeal) {
+    schedule_.seal(announcement.numbers.at(0));
+    has_sealed_ = false;
   } else {
-    moved = pump();
-    if (!transfer_ && !jobs_.empty()) {
-      moved = true;
-      start_job(lock);
-    }
+    matcher_.add(std::move(announcement), matches_);
+    for (Match& match : matches_) accept(std::move(match), rings_others);
+    return matches_.clear();
   }
-  if (doomed && !moved) abandon();
-  has_backlog_ = !backlog_.empty();
-  has_callbacks_ = !callbacks_.empty();
-  has_news_ = has_backlog_ || (!transfer_ && !jobs_.empty());
-  return moved;
+  if (rings_others) segment_->ring_everyone();
 }
 
-void Engine::start_job(Lock& lock) {
-  Job& job = jobs_.front();
-  if (!job.match.status.ok() || !moves_data(job.operation->request.kind)) return finish_job();
-  job.start_ns = now_ns();
-  // A framework's allocator may be slow. Only the driver removes jobs, so this one stays.
-  lock.unlock();
-  try {
-    prepare_outputs(*job.operation, job.match, config_.rank);
-    transfer_ = transport_->start(job.operation->request, job.match);
-  } catch (const std::exception& error) {
-    // The other ranks are about to wait for this one, so this can't be an error of its own.
-    fail(rank_text(config_.rank) + " could not run " + job.operation->request.title() + ": " +
-         error.what() + ".");
-  }
-  lock.lock();
-  if (!transfer_) abandon();
-}
-
-void Engine::finish_job() {
-  const Job& job = jobs_.front();
-  const Request& request = job.operation->request;
-  Status status = job.match.status;
-  if (!status.ok() && !request.labels.empty()) {
-    if (Status named = check_agreement(job.match, request.labels); !named.ok()) status = named;
-  }
-  job.operation->value = job.match.value;
-  if (request.kind == Kind::kJoin) watches_.restart_after_join();
-  if (request.kind == Kind::kCompareWeights && status.ok()) {
-    std::string difference = describe_divergence(job.match, request.labels);
-    if (!difference.empty() && config_.check) {
-      status = {Failure::kPrecondition, difference};
-    } else if (!difference.empty() && watches_.is_first_difference(request) &&
-               job.match.parts[0].rank == config_.rank) {
-      reporter_.warn(difference);
+void Engine::accept(Match match, bool rings_others) {
+  reporter_.matched(match);
+  OperationPtr mine;
+  for (const Announcement& part : match.parts) {
+    if (part.ranks.contains(config_.rank)) {
+      mine = std::move(unmatched_.extract(key_of(part)).mapped());
+    } else if (rings_others && !log_.has_caught_up(part.rank())) {
+      segment_->rank(part.rank()).doorbell.ring();
     }
   }
-  finish(job.operation, std::move(status));
-  jobs_.pop_front();
+  const Announcement& first = match.parts[0];
+  if (Schedule::leaves_shared_memory(match) && !match.has_everyone()) {
+    if (rings_others) segment_->ring_everyone();
+    if (!mine && check_membership(first, config_.rank, match.members).ok()) {
+      mine = make_errand(first);
+      mine->request.name.clear();
+    }
+  } else if (first.kind == Kind::kJoin) {
+    unnamed_counts_.clear();
+    unnamed_base_ += kUnnamedPerJoin;
+  } else if (first.kind == Kind::kRemoveProcessSet && match.status.ok()) {
+    const int id = static_cast<int>(first.numbers.at(0));
+    if (id != 0) {
+      unnamed_counts_.erase(unnamed_counts_.lower_bound({id, Kind{}}),
+                            unnamed_counts_.lower_bound({id + 1, Kind{}}));
+    }
+  }
+  schedule_.add(std::move(match), std::move(mine));
 }
 
 void Engine::finish(const OperationPtr& operation, Status status) {
@@ -238,16 +197,10 @@ void Engine::close(const std::string& reason) {
   closed_ = {Failure::kJobEnded, "Horovod has been shut down: " + reason};
   log_.leave();
   backlog_.clear();
-  for (const auto& [ticket, operation] : unmatched_) finish(operation, closed_);
+  schedule_.seal(0);
+  for (const auto& [key, operation] : unmatched_) finish(operation, closed_);
   unmatched_.clear();
   alert_driver();
-}
-
-void Engine::abandon() {
-  close(segment_->failure());
-  transfer_.reset();
-  for (const Job& job : jobs_) finish(job.operation, closed_);
-  jobs_.clear();
 }
 
 void Engine::do_chores(int64_t now) {
@@ -255,20 +208,12 @@ void Engine::do_chores(int64_t now) {
   pump();
   if (has_work()) has_news_ = true;
   if (auto stall = reporter_.inspect(matcher_, now); stall && closed_.ok()) fail(*stall);
-  if (unmatched_.empty() && jobs_.empty()) return;
-  for (int rank = 0; rank < segment_->size(); ++rank) {
-    if (rank == config_.rank) continue;
-    const Lifeline::State state = segment_->rank(rank).lifeline.state();
-    if (state == Lifeline::kDead) {
-      fail(rank_text(rank) + " has died: it crashed, was killed, or exited without cleaning up.");
-    } else if (state == Lifeline::kNotStarted && now - started_ns_ > config_.start_timeout_ns) {
-      fail(rank_text(rank) + " did not finish init() in time.");
-    }
-  }
+  if (unmatched_.empty() && schedule_.empty()) return;
+  look_for_deaths(*segment_, config_, now - started_ns_);
 }
 
 bool Engine::has_work() const {
-  return !jobs_.empty() || !backlog_.empty() || !callbacks_.empty() ||
+  return schedule_.is_ready() || !backlog_.empty() || !callbacks_.empty() ||
          (closed_.ok() && segment_->failed());
 }
 
@@ -276,8 +221,9 @@ void Engine::fail(const std::string& reason) {
   if (!is_inherited()) segment_->fail(reason);
 }
 
-std::string Engine::rank_text(int rank) const {
-  return ranks_text({rank}) + " (" + config_.host + ")";
+std::optional<std::string> Engine::failure() const {
+  if (is_inherited()) return "this process was forked from a rank.";
+  return segment_->failed() ? std::optional(segment_->failure()) : std::nullopt;
 }
 
 Members Engine::members(int process_set) {

@@ -1,5 +1,5 @@
-// One rank's engine. engine.cpp follows an operation from submission to its result, and driver.cpp
-// says which thread does that work, and how it waits.
+// One rank's engine. engine.cpp follows an operation from submission to its match, jobs.cpp on to
+// its result, and driver.cpp says which thread does that work, and how it waits.
 #pragma once
 
 #include <condition_variable>
@@ -10,8 +10,8 @@
 
 #include "engine/divergence.h"
 #include "engine/reporter.h"
-#include "engine/transport.h"
-#include "shm/log.h"
+#include "engine/schedule.h"
+#include "tree/relay.h"
 
 namespace roundel {
 
@@ -20,9 +20,11 @@ class Engine {
  public:
   using OperationPtr = std::shared_ptr<Operation>;
 
-  // The transport may use the segment.
+  // The transport may use the segment. In a job of several hosts, the first rank of each has
+  // neighbours.
   static std::shared_ptr<Engine> start(Config config, std::shared_ptr<const Segment> segment,
-                                       std::unique_ptr<Transport> transport);
+                                       std::unique_ptr<Transport> transport,
+                                       const Neighbours& neighbours = {});
 
   // Returns at once. False means that the operation was refused, and its status says why.
   bool submit(const OperationPtr& operation);
@@ -39,31 +41,23 @@ class Engine {
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline();
 
-  // Takes a notice of failure, such as "rank 3 (node07) is frozen", and passes it to every rank of
-  // the host. Operations fail with it as soon as they would have to wait.
+  // Takes a notice of failure, such as "rank 3 (node07) is frozen", and passes it to every
+  // rank. Operations fail with it as soon as they would have to wait.
   void fail(const std::string& reason);
+  // The first such notice. A shutdown is none.
+  std::optional<std::string> failure() const;
   // Finishes what has matched so far, fails everything else on all ranks, and stops the thread.
+  // Between hosts, it waits until all ranks have finished what has matched.
   void shutdown();
 
  private:
-  struct Outgoing {
-    std::string record;
-    size_t sent;
-    int64_t due_ns;
-  };
-  struct Job {
-    OperationPtr operation;
-    Match match;
-    int64_t start_ns = 0;
-  };
   using Lock = std::unique_lock<std::mutex>;
 
   Engine(Config config, std::shared_ptr<const Segment> segment,
-         std::unique_ptr<Transport> transport);
+         std::unique_ptr<Transport> transport, const Neighbours& neighbours);
 
-  // engine.cpp. From `refusal` on, all but `advance` and `do_chores` are called with the lock held.
+  // engine.cpp. From `refusal` on, all but `do_chores` are called with the lock held.
   static OperationPtr make_errand(const Signature& signature);
-  std::string rank_text(int rank) const;
   Announcement prepare(Request& request) const;
   bool runs_in_background(const Request& request) const;
   Status refusal(Request& request);
@@ -72,14 +66,19 @@ class Engine {
   bool pump();
   bool send();
   void receive(const Log::Record& record, bool rings_others);
-  bool advance();
-  void start_job(Lock& lock);
-  void finish_job();
+  void accept(Match match, bool rings_others);
   void finish(const OperationPtr& operation, Status status);
   void close(const std::string& reason);
-  void abandon();
   void do_chores(int64_t now);
   bool has_work() const;
+
+  // jobs.cpp. The first two are for the driver, and the rest need the lock.
+  bool advance();
+  bool is_doomed();
+  void start_job(Lock& lock);
+  void finish_job();
+  void report_progress();
+  void abandon();
 
   // driver.cpp
   bool is_inherited() const;
@@ -90,6 +89,7 @@ class Engine {
   void drive(Lock& lock, const Operation* awaited, int64_t deadline_ns);
   void work(const Operation* awaited, int64_t deadline_ns);
   void serve();
+  void await_other_hosts(Lock& lock);
 
   const Config config_;
   const std::shared_ptr<const Segment> segment_;
@@ -103,12 +103,16 @@ class Engine {
   Matcher matcher_;
   Watches watches_;
   Reporter reporter_;
-  uint64_t tickets_ = 0;
+  // Operations with no name are counted by process set and kind, from a new base after each join.
+  std::map<std::pair<int, Kind>, uint64_t> unnamed_counts_;
+  uint64_t unnamed_base_ = 0;
   std::unordered_set<std::string> names_in_flight_;
-  std::deque<Outgoing> backlog_;                          // Not yet in the log.
-  std::unordered_map<uint64_t, OperationPtr> unmatched_;  // By ticket.
+  std::deque<std::string> backlog_;  // Not yet in the log.
+  int64_t backlog_due_ns_ = 0;
+  std::unordered_map<std::string, OperationPtr> unmatched_;  // By key.
   std::vector<Match> matches_;
-  std::deque<Job> jobs_;                 // Matched, in the order that every rank follows.
+  Schedule schedule_;
+  bool has_sealed_ = false;              // This rank's seal is on its way.
   std::vector<OperationPtr> callbacks_;  // Done, and yet to be told.
   Status closed_;                        // Once not ok, nothing more is announced or matched.
   OperationPtr last_comparison_;
@@ -124,13 +128,17 @@ class Engine {
   std::atomic<bool> has_news_{false};  // The driver should take the lock and look.
 
   // The driver's own.
-  std::unique_ptr<Transfer> transfer_;  // Of the first job.
-  int64_t moved_ns_ = 0;                // Kept between waits, so that a long wait spins only once.
+  std::optional<Fusion> fusion_;
+  std::unique_ptr<Transfer> transfer_;  // Of the first jobs.
+  int64_t transfer_started_ns_ = 0;
+  int64_t doomed_ns_ = kForever;  // When a transfer first met the job's failure.
+  int64_t moved_ns_ = 0;          // Kept between waits, so that a long wait spins only once.
   int64_t next_chores_ns_ = 0;
   bool has_backlog_ = false;
   bool has_callbacks_ = false;
 
   std::mutex shutdown_mutex_;
+  std::unique_ptr<Relay> relay_;
   std::thread thread_;
 };
 

@@ -11,17 +11,13 @@ namespace {
 
 void sort_by_rank(std::vector<Announcement>& parts) {
   std::sort(parts.begin(), parts.end(),
-            [](const auto& a, const auto& b) { return a.rank < b.rank; });
+            [](const auto& a, const auto& b) { return a.rank() < b.rank(); });
 }
 
 }  // namespace
 
-std::string key_of(const Signature& signature) {
-  return std::to_string(signature.process_set) + ":" + signature.name;
-}
-
-Matcher::Matcher(int world_size) : has_joined_(world_size) {
-  auto everyone = std::make_shared<std::vector<int>>(world_size);
+Matcher::Matcher(const Hosts& hosts) : hosts_(hosts) {
+  auto everyone = std::make_shared<std::vector<int>>(hosts.world_size());
   std::iota(everyone->begin(), everyone->end(), 0);
   process_sets_.push_back(everyone);
 }
@@ -35,39 +31,33 @@ void Matcher::add(Announcement announcement, std::vector<Match>& matches) {
   if (announcement.kind == Kind::kJoin) return join(std::move(announcement), matches);
   Members set = members(announcement.process_set);
   // The rank checked this too, but the set may have been removed since.
-  if (Status status = check_membership(announcement, announcement.rank, set); !status.ok()) {
-    matches.push_back({set, {std::move(announcement)}, status});
+  if (Status status = check_membership(announcement, announcement.rank(), set); !status.ok()) {
+    matches.push_back({&hosts_, set, {std::move(announcement)}, status});
     return;
   }
-  std::string key = key_of(announcement);
-  if (announcement.name.empty()) {
-    uint64_t count =
-        unnamed_counts_[{announcement.process_set, announcement.kind, announcement.rank}]++;
-    key.back() = static_cast<char>('a' + static_cast<int>(announcement.kind));
-    key += std::to_string(count);
-  }
-  auto [entry, is_new] = pending_.try_emplace(std::move(key));
+  auto [entry, is_new] = pending_.try_emplace(key_of(announcement));
   Pending& pending = entry->second;
   if (is_new) {
-    pending = {sequence_++, set, {}};
+    pending = {sequence_++, set, {}, 0};
     pending.parts.reserve(std::min<size_t>(set->size(), 8));
   }
+  pending.rank_count += announcement.ranks.size();
   pending.parts.push_back(std::move(announcement));
   if (is_complete(pending)) complete(entry, matches);
 }
 
 std::vector<int> Matcher::missing_ranks(const Pending& pending) const {
-  std::vector<bool> accounted_for = has_joined_;
-  for (const Announcement& part : pending.parts) accounted_for[part.rank] = true;
+  RankSet accounted_for = joined_;
+  for (const Announcement& part : pending.parts) accounted_for.add(part.ranks);
   std::vector<int> missing;
   for (int rank : *pending.members) {
-    if (!accounted_for[rank]) missing.push_back(rank);
+    if (!accounted_for.contains(rank)) missing.push_back(rank);
   }
   return missing;
 }
 
 bool Matcher::is_complete(const Pending& pending) const {
-  if (pending.parts.size() + joins_.size() < pending.members->size()) return false;
+  if (pending.rank_count + joined_.size() < pending.members->size()) return false;
   return joins_.empty() || missing_ranks(pending).empty();
 }
 
@@ -84,7 +74,7 @@ std::vector<Matcher::Table::iterator> Matcher::oldest_first(Choose choose) {
 }
 
 Match Matcher::take(Table::iterator entry) {
-  Match match{std::move(entry->second.members), std::move(entry->second.parts), {}};
+  Match match{&hosts_, std::move(entry->second.members), std::move(entry->second.parts), {}};
   pending_.erase(entry);
   sort_by_rank(match.parts);
   return match;
@@ -102,8 +92,8 @@ void Matcher::complete(Table::iterator entry, std::vector<Match>& matches) {
 }
 
 void Matcher::join(Announcement announcement, std::vector<Match>& matches) {
-  const int last_rank = announcement.rank;
-  has_joined_[last_rank] = true;
+  const int last_rank = static_cast<int>(announcement.numbers.at(0));
+  joined_.add(announcement.ranks);
   joins_.push_back(std::move(announcement));
   // One at a time, as removing a process set takes other entries with it.
   std::vector<std::string> keys;
@@ -113,12 +103,11 @@ void Matcher::join(Announcement announcement, std::vector<Match>& matches) {
   for (const std::string& key : keys) {
     if (auto entry = pending_.find(key); entry != pending_.end()) complete(entry, matches);
   }
-  if (joins_.size() < has_joined_.size()) return;
+  if (joined_.size() < process_sets_[0]->size()) return;
   sort_by_rank(joins_);
-  matches.push_back({process_sets_[0], std::move(joins_), {}, last_rank});
+  matches.push_back({&hosts_, process_sets_[0], std::move(joins_), {}, last_rank});
   joins_.clear();
-  has_joined_.assign(has_joined_.size(), false);
-  unnamed_counts_.clear();
+  joined_ = {};
 }
 
 void Matcher::add_process_set(Match& match) {
@@ -147,14 +136,14 @@ void Matcher::remove_process_set(int id, std::vector<Match>& matches) {
                     match.parts[0].title() + ": the set was removed before all its ranks came."};
   }
   process_sets_[id] = nullptr;
-  unnamed_counts_.erase(unnamed_counts_.lower_bound({id, Kind{}, 0}),
-                        unnamed_counts_.lower_bound({id + 1, Kind{}, 0}));
 }
 
 std::vector<Matcher::Overdue> Matcher::overdue(int64_t before_ns) const {
   std::vector<Overdue> found;
   for (const auto& [key, pending] : pending_) {
-    const Announcement& first = pending.parts[0];
+    const Announcement& first =
+        *std::min_element(pending.parts.begin(), pending.parts.end(),
+                          [](const auto& a, const auto& b) { return a.time_ns < b.time_ns; });
     if (first.time_ns < before_ns && !first.in_background) {
       found.push_back({first.title(), first.time_ns, missing_ranks(pending)});
     }

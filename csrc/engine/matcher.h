@@ -2,16 +2,11 @@
 // order, and so finds the same matches in the same order. It does no input or output.
 #pragma once
 
-#include <map>
-#include <tuple>
 #include <unordered_map>
 
 #include "engine/announcement.h"
 
 namespace roundel {
-
-// What identifies a named operation.
-std::string key_of(const Signature& signature);
 
 class Matcher {
  public:
@@ -21,13 +16,16 @@ class Matcher {
     std::vector<int> missing_ranks;
   };
 
-  explicit Matcher(int world_size);
+  // The hosts outlive it and its matches.
+  explicit Matcher(const Hosts& hosts);
 
   // Appends the matches that the announcement completes.
   void add(Announcement announcement, std::vector<Match>& matches);
 
   // Null for an unknown id.
   Members members(int process_set) const;
+  // Ids are below this.
+  size_t process_set_count() const { return process_sets_.size(); }
 
   // The operations that were first announced before the given time, oldest first.
   std::vector<Overdue> overdue(int64_t before_ns) const;
@@ -37,6 +35,7 @@ class Matcher {
     uint64_t sequence = 0;
     Members members;
     std::vector<Announcement> parts;
+    size_t rank_count = 0;
   };
   using Table = std::unordered_map<std::string, Pending>;
 
@@ -50,11 +49,11 @@ class Matcher {
   void add_process_set(Match& match);
   void remove_process_set(int id, std::vector<Match>& matches);
 
+  const Hosts& hosts_;
   std::vector<Members> process_sets_;  // By id. A free id holds null.
   Table pending_;
   uint64_t sequence_ = 0;
-  std::map<std::tuple<int, Kind, int>, uint64_t> unnamed_counts_;  // By process set, kind and rank.
-  std::vector<bool> has_joined_;
+  RankSet joined_;
   std::vector<Announcement> joins_;
 };
 

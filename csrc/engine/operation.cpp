@@ -5,10 +5,20 @@
 namespace roundel {
 
 const char* name_of(Kind kind) {
-  constexpr const char* kNames[kKindCount] = {
-      "allreduce",          "allgather", "broadcast", "alltoall",        "reducescatter",
-      "sparse_gather",      "barrier",   "join",      "compare_weights", "add_process_set",
-      "remove_process_set", "shutdown"};
+  constexpr const char* kNames[kKindCount] = {"allreduce",
+                                              "allgather",
+                                              "broadcast",
+                                              "alltoall",
+                                              "reducescatter",
+                                              "sparse_gather",
+                                              "barrier",
+                                              "join",
+                                              "compare_weights",
+                                              "add_process_set",
+                                              "remove_process_set",
+                                              "share",
+                                              "shutdown",
+                                              "seal"};
   return kNames[static_cast<int>(kind)];
 }
 

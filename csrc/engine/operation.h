@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/buffer.h"
+#include "engine/ranks.h"
 
 namespace roundel {
 
@@ -23,9 +24,18 @@ enum class Kind : uint8_t {
   kCompareWeights,
   kAddProcessSet,
   kRemoveProcessSet,
+  kShare,  // Gives every rank the small input of every rank, and needs no transport.
   kShutdown,
+  kSeal,  // Ends a batch. See Schedule.
 };
-constexpr int kKindCount = static_cast<int>(Kind::kShutdown) + 1;
+constexpr int kKindCount = static_cast<int>(Kind::kSeal) + 1;
+
+// Who moves an operation's bytes.
+enum class Route : uint8_t {
+  kHost,    // Shared memory, and a transport between hosts.
+  kTorch,   // A process group of PyTorch's. The engine never sees the tensors' memory.
+  kStream,  // NCCL on XLA's stream. The buffers are device memory.
+};
 
 const char* name_of(Kind kind);
 inline bool moves_data(Kind kind) { return kind <= Kind::kSparseGather; }
@@ -60,6 +70,7 @@ struct Signature {
   bool on_device = false;     // The tensors were copied from an accelerator.
   bool equal_shapes = false;  // Row counts must agree too, as XLA has fixed the output's shape.
   std::string origin;         // Under `--check`, "file:line" of a call that the user didn't name.
+  Route route = Route::kHost;
 
   // For messages: allreduce "fc1.weight"
   std::string title() const;
@@ -78,6 +89,8 @@ struct Request : Signature {
   bool sends_weights = false;
   // The name of each input, for messages about a group or a comparison of weights. May be empty.
   std::vector<std::string> labels;
+  // Tells a device's transport which operation this is.
+  uint64_t token = 0;
 };
 
 // The submitter fills in `request` and keeps its buffers alive until the operation is done.
@@ -102,6 +115,7 @@ class Operation {
   Status status;
   std::vector<int64_t> received_splits;
   int value = 0;  // Join: the last rank to join. Adding a process set: its id.
+  std::vector<std::pair<RankSet, std::vector<char>>> shared;  // Equal inputs may be one entry.
 
  private:
   friend class Engine;

@@ -12,6 +12,8 @@ struct RowRange {
 // The rows of a reducescatter that go to one of `member_count` members.
 RowRange share_of(int64_t rows, size_t member, size_t member_count);
 
+Layout output_layout(const Match& match, int rank, size_t tensor);
+
 // Gives the operation its outputs, unless it came with them, and its received splits.
 // Throws std::runtime_error when there is no memory.
 void prepare_outputs(Operation& operation, const Match& match, int rank);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <ctime>
+#include <map>
 
 #include "engine/text.h"
 
@@ -10,6 +11,7 @@ namespace roundel {
 namespace {
 
 constexpr size_t kMostNamesPerRank = 6;
+constexpr size_t kMostLines = 32;
 
 std::string seconds_text(int64_t time_ns) {
   return number_text(static_cast<double>(time_ns) / kSecond) + " s";
@@ -38,7 +40,7 @@ void Reporter::matched(const Match& match) {
     return;
   }
   std::string lines =
-      who_said_what(match.parts, "called it at", [](const auto& part) { return part.origin; });
+      who_said_what(match, "called it at", [](const auto& part) { return part.origin; });
   if (!reported_pairings_.insert(lines).second) return;
   warn(std::string("An unnamed ") + name_of(first.kind) +
        " was paired from different source lines. " + lines +
@@ -46,8 +48,8 @@ void Reporter::matched(const Match& match) {
        "follow. Give each a `name`.");
 }
 
-void Reporter::transferred(const Match& match, int64_t start_ns) {
-  if (timeline_) timeline_->transferred(match, start_ns, now_ns());
+void Reporter::transferred(const Match& match, const char* medium, int64_t start_ns) {
+  if (timeline_) timeline_->transferred(match, medium, start_ns, now_ns());
 }
 
 std::optional<std::string> Reporter::inspect(const Matcher& matcher, int64_t now) {
@@ -77,7 +79,9 @@ std::string Reporter::stall_report(const std::vector<Matcher::Overdue>& overdue,
   for (const Matcher::Overdue& operation : overdue) {
     for (int rank : operation.missing_ranks) owed[rank].push_back(&operation);
   }
+  const Hosts& hosts = *config_.hosts;
   std::string text = "Missing ranks:";
+  size_t lines = 0;
   for (const auto& [rank, operations] : owed) {
     const bool ends_job = now - operations[0]->since_ns > config_.stall_shutdown_ns;
     text += "\n" + std::to_string(rank) + (ends_job ? "!: [" : ": [");
@@ -85,6 +89,10 @@ std::string Reporter::stall_report(const std::vector<Matcher::Overdue>& overdue,
       text += (i ? ", " : "") + operations[i]->title;
     }
     text += operations.size() > kMostNamesPerRank ? ", ...]" : "]";
+    if (hosts.count() > 1) text += " on " + hosts.name(hosts.host_of(rank));
+    if (++lines == kMostLines && lines < owed.size()) {
+      return text + "\nand " + std::to_string(owed.size() - lines) + " more.";
+    }
   }
   return text;
 }

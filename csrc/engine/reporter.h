@@ -17,7 +17,7 @@ class Reporter {
   void warn(const std::string& message) const;
 
   void matched(const Match& match);
-  void transferred(const Match& match, int64_t start_ns);
+  void transferred(const Match& match, const char* medium, int64_t start_ns);
   // Call it often. Returns why the job must end, when a stall has lasted too long.
   std::optional<std::string> inspect(const Matcher& matcher, int64_t now);
 

@@ -21,6 +21,13 @@ std::string ranks_text(const std::vector<int>& ranks) {
   return text;
 }
 
+std::string ranks_text(const std::vector<int>& ranks, const Hosts& hosts) {
+  const int host = hosts.host_of(ranks[0]);
+  auto is_there = [&](int rank) { return hosts.host_of(rank) == host; };
+  const bool names_host = hosts.count() > 1 && std::all_of(ranks.begin(), ranks.end(), is_there);
+  return ranks_text(ranks) + (names_host ? " (" + hosts.name(host) + ")" : "");
+}
+
 std::string number_text(double number) {
   char text[32];
   for (int digits = 6; digits <= 17; ++digits) {
@@ -30,26 +37,27 @@ std::string number_text(double number) {
   return text;
 }
 
-std::string who_said_what(const std::vector<Announcement>& parts, const char* verb,
+std::string who_said_what(const Match& match, const char* verb,
                           const std::function<std::string(const Announcement&)>& value_of) {
-  std::vector<std::pair<std::string, std::vector<int>>> groups;
-  std::vector<int> others;
-  for (const Announcement& part : parts) {
+  std::vector<std::pair<std::string, RankSet>> groups;
+  RankSet others;
+  for (const Announcement& part : match.parts) {
     std::string value = value_of(part);
     auto group = std::find_if(groups.begin(), groups.end(),
                               [&](const auto& each) { return each.first == value; });
     if (group != groups.end()) {
-      group->second.push_back(part.rank);
+      group->second.add(part.ranks);
     } else if (groups.size() < kMostValuesShown) {
-      groups.push_back({value, {part.rank}});
+      groups.emplace_back(value, part.ranks);
     } else {
-      others.push_back(part.rank);
+      others.add(part.ranks);
     }
   }
-  if (!others.empty()) groups.emplace_back("something else", others);
+  if (others.size()) groups.emplace_back("something else", others);
   std::string text;
   for (const auto& [value, ranks] : groups) {
-    text += (text.empty() ? "" : "; ") + ranks_text(ranks) + " " + verb + " " + value;
+    text += (text.empty() ? "" : "; ") + ranks_text(ranks.list(), *match.hosts) + " " + verb + " " +
+            value;
   }
   text[0] = 'R';
   return text;

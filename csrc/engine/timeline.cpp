@@ -33,11 +33,13 @@ std::string activity_of(const Signature& signature) {
   return signature.op == ReduceOp::kAdasum ? "ADASUM" : name;
 }
 
-auto first_and_last(const Match& match) {
-  auto [first, last] =
-      std::minmax_element(match.parts.begin(), match.parts.end(),
-                          [](const auto& a, const auto& b) { return a.time_ns < b.time_ns; });
-  return std::pair(first->time_ns, last->time_ns);
+std::pair<int64_t, int64_t> first_and_last(const Match& match) {
+  int64_t first_ns = kForever, last_ns = 0;
+  for (const Announcement& part : match.parts) {
+    first_ns = std::min(first_ns, part.time_ns);
+    last_ns = std::max(last_ns, part.ordered_ns);
+  }
+  return {first_ns, last_ns};
 }
 
 int create_file(const std::string& path) {
@@ -97,15 +99,16 @@ void Timeline::negotiated(const Match& match) {
   if (marks_cycles) event("i", "CYCLE_START", 0, last_ns);
 }
 
-void Timeline::transferred(const Match& match, int64_t start_ns, int64_t end_ns) {
+void Timeline::transferred(const Match& match, const char* medium, int64_t start_ns,
+                           int64_t end_ns) {
   const int row = row_of(match.parts[0]);
   const std::string name = activity_of(match.parts[0]);
   const int64_t matched_ns = first_and_last(match).second;
   event("B", name, row, matched_ns);
   event("B", "QUEUE", row, matched_ns);
   event("E", "QUEUE", row, start_ns);
-  event("B", "SHM_" + name, row, start_ns);
-  event("E", "SHM_" + name, row, end_ns);
+  event("B", medium + ("_" + name), row, start_ns);
+  event("E", medium + ("_" + name), row, end_ns);
   event("E", name, row, end_ns);
 }
 

@@ -19,7 +19,7 @@ class Timeline {
   // From the first announcement to the last.
   void negotiated(const Match& match);
   // From the last announcement, through the start of the transfer, to its end.
-  void transferred(const Match& match, int64_t start_ns, int64_t end_ns);
+  void transferred(const Match& match, const char* medium, int64_t start_ns, int64_t end_ns);
   // False if the file took no more.
   bool flush();
 

@@ -16,6 +16,15 @@ class Transfer {
   virtual ~Transfer() = default;
   // Does a small, bounded piece of work. Successive calls may come from different threads.
   virtual Progress poll() = 0;
+  // For the timeline.
+  virtual const char* medium() const { return "SHM"; }
+};
+
+// What a rank does in one transfer: one operation, or several allreduces fused into one.
+struct Task {
+  const Request& request;  // With its outputs. A member that has joined has no tensors.
+  const Match& match;
+  std::vector<uint64_t> device_tokens;
 };
 
 class Transport {
@@ -23,8 +32,10 @@ class Transport {
   virtual ~Transport() = default;
   // What should ride with the request's announcement, if anything.
   virtual std::optional<std::vector<char>> payload(const Request& request) const = 0;
-  // The request has its outputs. It and the match outlive the Transfer.
-  virtual std::unique_ptr<Transfer> start(const Request& request, const Match& match) = 0;
+  // The request and the match outlive the Transfer.
+  virtual std::unique_ptr<Transfer> start(Task task) = 0;
+  // No transfer follows.
+  virtual void close() {}
 };
 
 }  // namespace roundel

@@ -25,6 +25,21 @@ struct Block {
   size_t bytes = 0;
 };
 
+// Keeps blocks that are done with, as fresh pages cost more than the copy into them.
+class BlockPool {
+ public:
+  static constexpr size_t kBlockBytes = 6 << 20;
+
+  Block take(size_t bytes);
+
+ private:
+  struct Spares {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<char[]>> blocks;
+  };
+  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+};
+
 // A sum, broadcast, allgather or alltoall among one rank of each host.
 struct Parcel : Mail {
   DType dtype = DType::kUInt8;  // Of a sum.

@@ -1,10 +1,7 @@
-// Adasum over a binary tree. At each level a rank and its partner stream their values past each
-// other twice: once for the dot products, and once to blend. Both arrive at the same bits.
+#include "shm/adasum.h"
+
 #include <cfloat>
 #include <cmath>
-
-#include "shm/algorithms.h"
-#include "shm/stream.h"
 
 namespace roundel {
 namespace {
@@ -13,20 +10,16 @@ double coefficient(double dot, double squared_norm) {
   return squared_norm < std::sqrt(DBL_MIN) ? 1 : 1 - dot / (2 * squared_norm);
 }
 
-// For each level, the part that holds the value of the other half of this rank's subtree. When
-// that half has joined, it is this rank's own part, which leaves the value as it is.
+// For each level, the index of a part.
 std::vector<size_t> find_partners(const Exchange& exchange) {
   const std::vector<int>& members = *exchange.match.members;
-  auto position = [&](size_t part) -> size_t {
-    return std::lower_bound(members.begin(), members.end(), exchange.match.parts[part].rank) -
-           members.begin();
-  };
+  std::vector<int> present;
+  for (const Announcement& part : exchange.match.parts) {
+    present.push_back(static_cast<int>(position_of(members, part.rank())));
+  }
   std::vector<size_t> partners;
   for (size_t span = 1; span < members.size() || partners.empty(); span *= 2) {
-    size_t& partner = partners.emplace_back(exchange.me);
-    for (size_t part = 0; part < exchange.size(); ++part) {
-      if (position(part) / span == ((position(exchange.me) / span) ^ 1)) partner = part;
-    }
+    partners.push_back(position_of(present, adasum_partner(present, present[exchange.me], span)));
   }
   return partners;
 }
@@ -72,11 +65,8 @@ class Adasum : public Algorithm {
     }
     const double factor = level + 1 == partners_.size() ? request_.postscale : 1;
     outputs_.produce(window, width_, [&](const Stream::Piece& piece, char* out) {
-      const DotProducts& dots = dots_of(piece);
-      const double a_factor = a == b ? 0.5 : coefficient(dots.ab, dots.aa);
-      const double b_factor = a == b ? 0.5 : coefficient(dots.ab, dots.bb);
-      best_kernels().blend(piece.buffer->dtype, a + piece.at, a_factor * factor, b + piece.at,
-                           b_factor * factor, out, piece.count());
+      adasum_blend(piece.buffer->dtype, a + piece.at, b + piece.at, dots_of(piece), factor, out,
+                   piece.count());
     });
   }
 
@@ -89,6 +79,21 @@ class Adasum : public Algorithm {
 };
 
 }  // namespace
+
+int adasum_partner(const std::vector<int>& present, int member, size_t span) {
+  const int other_half = static_cast<int>(((member / span) ^ 1) * span);
+  const size_t first = position_of(present, other_half);
+  const size_t end = position_of(present, other_half + static_cast<int>(span));
+  // Spread out, so that no member has to serve many.
+  return first == end ? member : present[first + member % (end - first)];
+}
+
+void adasum_blend(DType dtype, const char* a, const char* b, const DotProducts& dots, double factor,
+                  char* out, size_t count) {
+  const double a_factor = a == b ? 0.5 : coefficient(dots.ab, dots.aa);
+  const double b_factor = a == b ? 0.5 : coefficient(dots.ab, dots.bb);
+  best_kernels().blend(dtype, a, a_factor * factor, b, b_factor * factor, out, count);
+}
 
 std::unique_ptr<Algorithm> plan_adasum(const Exchange& exchange) {
   return std::make_unique<Adasum>(exchange);

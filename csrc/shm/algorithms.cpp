@@ -1,93 +1,74 @@
 #include "shm/algorithms.h"
 
-#include "engine/outputs.h"
-#include "shm/stream.h"
+#include <numeric>
+
+#include "shm/adasum.h"
+#include "shm/splits.h"
 
 namespace roundel {
 namespace {
 
-// A multiple of every element size, and a cache line.
-constexpr size_t kChunkUnit = 64;
+constexpr size_t kChunkUnit = Stream::kWindowUnit;
 
 size_t chunk_bytes(size_t slot_bytes, size_t chunks) {
   return slot_bytes / chunks / kChunkUnit * kChunkUnit;
 }
 
-double final_factor(const Exchange& exchange) {
-  const bool averages = exchange.request.op == ReduceOp::kAverage;
-  return exchange.request.postscale / (averages ? exchange.match.members->size() : 1);
+Reduction reduction_of(const Exchange& exchange) {
+  std::vector<size_t> everyone(exchange.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  return {exchange.request.op, final_factor(exchange.request, exchange.match), std::move(everyone)};
 }
 
-// Reduces the same place of every inbox, in rank order.
+// Reduces the same place of the senders' inboxes.
 class Reducer {
  public:
-  explicit Reducer(const Exchange& exchange)
-      : op_(exchange.request.op), factor_(final_factor(exchange)), operands_(exchange.size()) {}
+  explicit Reducer(Reduction reduction)
+      : reduction_(std::move(reduction)), operands_(reduction_.senders.size()) {}
 
   void reduce(const Inboxes& inboxes, size_t chunk_at, const Stream::Piece& piece, char* out) {
-    for (size_t i = 0; i < inboxes.size(); ++i) operands_[i] = inboxes[i] + chunk_at + piece.at;
-    best_kernels().reduce(piece.buffer->dtype, op_, operands_.data(), operands_.size(), out,
-                          piece.count(), factor_);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      operands_[i] = inboxes[reduction_.senders[i]] + chunk_at + piece.at;
+    }
+    best_kernels().reduce(piece.buffer->dtype, reduction_.op, operands_.data(), operands_.size(),
+                          out, piece.count(), reduction_.factor);
   }
 
  private:
-  const ReduceOp op_;
-  const double factor_;
+  const Reduction reduction_;
   std::vector<const char*> operands_;
 };
 
-// Streams go straight from sender to reader: a window is staged in one step and read in the next.
-// A rank sends one stream to all, or one to each rank through that rank's chunk of the slot.
+// With one stream for each rank, each goes through that rank's chunk of the slot.
 class Direct : public Algorithm {
  public:
   void run_step(size_t step, const Inboxes& inboxes, char* outbox) final {
-    for (size_t i = 0; i < sent_.size() && step + 1 < step_count; ++i) {
-      sent_[i].stage(step, width_, outbox + i * width_, prescale_);
+    for (size_t i = 0; i < routing_.sent.size() && step + 1 < step_count; ++i) {
+      routing_.sent[i].stage(step, width_, outbox + i * width_, routing_.factor);
     }
     if (step > 0) receive(step - 1, inboxes);
   }
 
  protected:
-  Direct(const Exchange& exchange, bool one_stream_each)
-      : width_(chunk_bytes(exchange.slot_bytes, one_stream_each ? exchange.size() : 1)),
-        my_chunk_at_(one_stream_each ? exchange.me * width_ : 0),
-        prescale_(exchange.request.prescale) {}
+  explicit Direct(Routing routing)
+      : width_(chunk_bytes(routing.slot_bytes, routing.one_stream_each ? routing.size : 1)),
+        my_chunk_at_(routing.one_stream_each ? routing.me * width_ : 0),
+        routing_(std::move(routing)) {
+    step_count = (routing_.longest + width_ - 1) / width_ + 1;
+  }
 
   virtual void receive(size_t window, const Inboxes& inboxes) = 0;
 
-  // Every rank must call this with the longest stream of any rank.
-  void make_time_for(size_t bytes) {
-    step_count = std::max(step_count, (bytes + width_ - 1) / width_ + 1);
-  }
-
   const size_t width_, my_chunk_at_;
-  std::vector<Stream> sent_;
 
  private:
-  const double prescale_;
+  const Routing routing_;
 };
 
-// Reducescatter, and the allreduce of few bytes.
 class DirectReduce : public Direct {
  public:
-  explicit DirectReduce(const Exchange& exchange)
-      : Direct(exchange, exchange.request.kind == Kind::kReducescatter),
-        reducer_(exchange),
-        results_(exchange.request.outputs) {
-    const Request& request = exchange.request;
-    if (request.kind == Kind::kAllreduce) {
-      sent_.emplace_back(request.inputs);
-    } else {
-      for (size_t member = 0; member < exchange.size(); ++member) {
-        Stream& stream = sent_.emplace_back();
-        for (const Buffer& input : request.inputs) {
-          RowRange rows = share_of(input.rows(), member, exchange.size());
-          stream.append_rows(input, rows.first, rows.count);
-        }
-      }
-    }
-    for (const Stream& stream : sent_) make_time_for(stream.bytes());
-  }
+  DirectReduce(Routing routing, Reduction reduction, Stream results)
+      : Direct(std::move(routing)), reducer_(std::move(reduction)), results_(std::move(results)) {}
 
  private:
   void receive(size_t window, const Inboxes& inboxes) override {
@@ -100,76 +81,59 @@ class DirectReduce : public Direct {
   Stream results_;
 };
 
-// Broadcast, allgather and alltoall.
 class DirectCopy : public Direct {
  public:
-  explicit DirectCopy(const Exchange& exchange)
-      : Direct(exchange, exchange.request.kind == Kind::kAlltoall), received_(exchange.size()) {
-    if (exchange.request.kind == Kind::kBroadcast) {
-      plan_broadcast(exchange);
-    } else if (exchange.request.kind == Kind::kAlltoall) {
-      plan_alltoall(exchange);
-    } else {
-      plan_allgather(exchange);
-    }
-  }
+  DirectCopy(Routing routing, std::vector<Stream> received)
+      : Direct(std::move(routing)), received_(std::move(received)) {}
 
  private:
-  void plan_broadcast(const Exchange& exchange) {
-    const Request& request = exchange.request;
-    const size_t root = exchange.match.index_of(request.root);
-    Stream outputs(request.outputs);
-    make_time_for(outputs.bytes());
-    if (root == exchange.me) {
-      sent_.emplace_back(request.inputs);
-      auto is_same = [](const Buffer& a, const Buffer& b) { return a.data == b.data; };
-      // The root's input may be read-only, and then an in-place broadcast must leave it alone.
-      if (std::equal(request.inputs.begin(), request.inputs.end(), request.outputs.begin(),
-                     is_same)) {
-        return;
-      }
-    }
-    received_[root] = std::move(outputs);
-  }
-
-  void plan_allgather(const Exchange& exchange) {
-    const std::vector<Buffer>& outputs = exchange.request.outputs;
-    sent_.emplace_back(exchange.request.inputs);
-    std::vector<int64_t> rows_before(outputs.size());
-    for (size_t sender = 0; sender < exchange.size(); ++sender) {
-      for (size_t tensor = 0; tensor < outputs.size(); ++tensor) {
-        int64_t rows = exchange.match.parts[sender].tensors[tensor].rows();
-        received_[sender].append_rows(outputs[tensor], rows_before[tensor], rows);
-        rows_before[tensor] += rows;
-      }
-      make_time_for(received_[sender].bytes());
-    }
-  }
-
-  void plan_alltoall(const Exchange& exchange) {
-    const Buffer &input = exchange.request.inputs[0], &output = exchange.request.outputs[0];
-    const std::vector<Announcement>& parts = exchange.match.parts;
-    int64_t rows_sent = 0, rows_received = 0;
-    for (size_t peer = 0; peer < exchange.size(); ++peer) {
-      const int64_t to_peer = parts[exchange.me].numbers[peer];
-      const int64_t from_peer = parts[peer].numbers[exchange.me];
-      sent_.emplace_back().append_rows(input, rows_sent, to_peer);
-      received_[peer].append_rows(output, rows_received, from_peer);
-      rows_sent += to_peer;
-      rows_received += from_peer;
-      const std::vector<int64_t>& splits = parts[peer].numbers;
-      make_time_for(*std::max_element(splits.begin(), splits.end()) * input.row_bytes());
-    }
-  }
-
   void receive(size_t window, const Inboxes& inboxes) override {
-    for (size_t sender = 0; sender < inboxes.size(); ++sender) {
+    for (size_t sender = 0; sender < received_.size(); ++sender) {
       received_[sender].unstage(window, width_, inboxes[sender] + my_chunk_at_);
     }
   }
 
-  std::vector<Stream> received_;  // By sender.
+  const std::vector<Stream> received_;
 };
+
+std::unique_ptr<Algorithm> plan_direct(const Exchange& exchange) {
+  const Request& request = exchange.request;
+  const Kind kind = request.kind;
+  Routing routing{exchange.me, exchange.size(), exchange.slot_bytes,
+                  kind == Kind::kReducescatter || kind == Kind::kAlltoall};
+  routing.factor = request.prescale;
+  std::vector<Stream> received;
+  if (kind == Kind::kBroadcast) {
+    const size_t root = exchange.match.index_of(request.root);
+    received.resize(root + 1);
+    if (root != exchange.me || !is_in_place(request)) received[root] = Stream(request.outputs);
+    if (root == exchange.me) routing.sent.emplace_back(request.inputs);
+    routing.longest = Stream(request.inputs).bytes();
+  } else if (kind == Kind::kAlltoall) {
+    std::vector<int64_t> rows_from;
+    for (const Announcement& part : exchange.match.parts) {
+      rows_from.push_back(part.numbers[exchange.me]);
+      const size_t most_rows = *std::max_element(part.numbers.begin(), part.numbers.end());
+      routing.longest = std::max(routing.longest, most_rows * request.inputs[0].row_bytes());
+    }
+    routing.sent = split_rows(request.inputs[0], exchange.match.parts[exchange.me].numbers);
+    received = split_rows(request.outputs[0], rows_from);
+  } else if (kind == Kind::kReducescatter) {
+    routing.sent = split_shares(request.inputs, exchange.size());
+  } else {
+    routing.sent.emplace_back(request.inputs);
+  }
+  if (gathers(kind)) {
+    std::vector<const Announcement*> senders;
+    for (const Announcement& part : exchange.match.parts) senders.push_back(&part);
+    received = split_gathered(request.outputs, senders);
+  }
+  for (const Stream& stream : reduces(kind) ? routing.sent : received) {
+    routing.longest = std::max(routing.longest, stream.bytes());
+  }
+  if (!reduces(kind)) return plan_copy(std::move(routing), std::move(received));
+  return plan_reduce(std::move(routing), reduction_of(exchange), Stream(request.outputs));
+}
 
 // An allreduce in which each rank reduces one chunk in N and shares the result, so that the work of
 // a rank doesn't grow with N. Three rounds are under way in each step: one is staged, one is
@@ -180,7 +144,7 @@ class SplitAllreduce : public Algorithm {
       : me_(exchange.me),
         size_(exchange.size()),
         prescale_(exchange.request.prescale),
-        reducer_(exchange),
+        reducer_(reduction_of(exchange)),
         inputs_(exchange.request.inputs),
         outputs_(exchange.request.outputs),
         width_(std::min(chunk_bytes(exchange.slot_bytes, size_ + 1),
@@ -218,7 +182,7 @@ class PairAllreduce : public Algorithm {
       : request_(exchange.request),
         me_(exchange.me),
         blocks_per_slot_(exchange.slot_bytes / kBlockBytes),
-        factor_(final_factor(exchange)),
+        factor_(final_factor(exchange.request, exchange.match)),
         inputs_(request_.inputs),
         outputs_(request_.outputs),
         block_count_(inputs_.window_count(kBlockBytes)),
@@ -266,16 +230,33 @@ class PairAllreduce : public Algorithm {
 
 }  // namespace
 
+std::unique_ptr<Algorithm> plan_copy(Routing routing, std::vector<Stream> received) {
+  return std::make_unique<DirectCopy>(std::move(routing), std::move(received));
+}
+
+std::unique_ptr<Algorithm> plan_reduce(Routing routing, Reduction reduction, Stream results) {
+  return std::make_unique<DirectReduce>(std::move(routing), std::move(reduction),
+                                        std::move(results));
+}
+
+double final_factor(const Request& request, const Match& match) {
+  return request.postscale / (request.op == ReduceOp::kAverage ? match.members->size() : 1);
+}
+
+bool is_in_place(const Request& request) {
+  return std::equal(request.inputs.begin(), request.inputs.end(), request.outputs.begin(),
+                    [](const Buffer& a, const Buffer& b) { return a.data == b.data; });
+}
+
 std::unique_ptr<Algorithm> plan(const Exchange& exchange) {
   const Request& request = exchange.request;
-  if (!reduces(request.kind)) return std::make_unique<DirectCopy>(exchange);
   if (request.op == ReduceOp::kAdasum) return plan_adasum(exchange);
   if (request.kind == Kind::kAllreduce && exchange.size() > 1 &&
       Stream(request.inputs).bytes() * exchange.size() > kDirectBytes) {
     if (exchange.size() == 2) return std::make_unique<PairAllreduce>(exchange);
     return std::make_unique<SplitAllreduce>(exchange);
   }
-  return std::make_unique<DirectReduce>(exchange);
+  return plan_direct(exchange);
 }
 
 }  // namespace roundel

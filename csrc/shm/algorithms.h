@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "engine/announcement.h"
+#include "shm/stream.h"
 
 namespace roundel {
 
@@ -19,7 +20,32 @@ class Algorithm {
   size_t step_count = 0;  // The same on every rank.
 };
 
-// What an algorithm is planned from. `me` is this rank's index among the parts.
+// Streams that go straight from sender to reader: a window is staged in one step and read in the
+// next.
+struct Routing {
+  size_t me, size, slot_bytes;
+  bool one_stream_each;           // Or one stream that all ranks read.
+  std::vector<Stream> sent = {};  // May end early.
+  size_t longest = 0;  // The same on all ranks, and no less than any rank's longest stream.
+  double factor = 1;   // For what is sent.
+};
+
+struct Reduction {
+  ReduceOp op;
+  double factor;
+  std::vector<size_t> senders;  // In the order in which they are added.
+};
+
+// `received` has a stream for each sender, and may end early.
+std::unique_ptr<Algorithm> plan_copy(Routing routing, std::vector<Stream> received);
+std::unique_ptr<Algorithm> plan_reduce(Routing routing, Reduction reduction, Stream results);
+
+// What multiplies the reduced values.
+double final_factor(const Request& request, const Match& match);
+// Whether a broadcast's root must leave its outputs alone: they are its inputs, maybe read-only.
+bool is_in_place(const Request& request);
+
+// What a whole operation is planned from. Each part is of one rank, and `me` is this rank's.
 struct Exchange {
   const Request& request;
   const Match& match;
@@ -34,6 +60,5 @@ struct Exchange {
 constexpr size_t kDirectBytes = 64 << 10;
 
 std::unique_ptr<Algorithm> plan(const Exchange& exchange);
-std::unique_ptr<Algorithm> plan_adasum(const Exchange& exchange);
 
 }  // namespace roundel

@@ -15,11 +15,11 @@ Log::Log(const Segment& segment, int rank)
     : segment_(segment),
       rank_(rank),
       cursor_(segment.rank(rank).log_cursor),
-      unfinished_(segment.size()) {}
+      unfinished_(segment.seats()) {}
 
 uint64_t Log::find_limit() const {
   uint64_t slowest = kGone;
-  for (int rank = 0; rank < segment_.size(); ++rank) {
+  for (int rank = 0; rank < segment_.seats(); ++rank) {
     slowest = std::min(slowest, segment_.rank(rank).log_cursor.load());
   }
   return slowest + Segment::kCellCount;
@@ -31,7 +31,7 @@ size_t Log::append(std::string_view rest) {
   do {
     if (first + wanted > limit_) limit_ = find_limit();
     if (first >= limit_) {
-      for (int rank = 0; rank < segment_.size(); ++rank) {
+      for (int rank = 0; rank < segment_.seats(); ++rank) {
         if (!has_caught_up(rank)) segment_.rank(rank).doorbell.ring();
       }
       return 0;
@@ -49,6 +49,18 @@ size_t Log::append(std::string_view rest) {
   }
   segment_.cell(first).stamp = first + 1;
   return std::min<size_t>(rest.size(), count * kCellBytes);
+}
+
+bool Log::append_all(std::deque<std::string>& records) {
+  bool took_any = false;
+  for (; !records.empty(); records.pop_front()) {
+    const size_t taken = append(records.front());
+    took_any |= taken > 0;
+    if (taken == records.front().size()) continue;
+    records.front().erase(0, taken);
+    break;
+  }
+  return took_any;
 }
 
 bool Log::has_unread() const {

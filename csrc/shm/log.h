@@ -2,10 +2,12 @@
 // in the same order. It takes no lock, so a rank that dies can't leave one held.
 #pragma once
 
+#include <deque>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "engine/clock.h"
 #include "shm/segment.h"
 
 namespace roundel {
@@ -13,6 +15,9 @@ namespace roundel {
 // Only `has_unread` may be called from several threads at once.
 class Log {
  public:
+  // Nobody rings when the log has room again.
+  static constexpr int64_t kRetryNs = 250 * kMicrosecond;
+
   struct Record {
     int rank;
     std::string_view bytes;  // Valid until the next read.
@@ -23,6 +28,8 @@ class Log {
   // Appends as much of a record as fits, and returns the bytes taken. The rest must come next.
   // When the ring is full, the ranks that lag are rung.
   size_t append(std::string_view rest_of_record);
+  // Appends what fits and takes it out of the queue. True if that was anything.
+  bool append_all(std::deque<std::string>& records);
 
   bool has_unread() const;
   std::optional<Record> read();

@@ -18,6 +18,8 @@ constexpr size_t kSlotBytesPerRank = 32 << 10;
 constexpr size_t kLargestSlotBytes = 1 << 20;
 // Of all slots together, so that the segment fits a container's 64 MiB of shared memory.
 constexpr size_t kMostSlotBytes = 32 << 20;
+// A driver that spins would keep the carrier and the relay from its core.
+constexpr int kThreadsBetweenHosts = 3;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -63,13 +65,14 @@ Lifeline::State Lifeline::state() {
   return state_;
 }
 
-Segment::Segment(int fd, int size, int cores)
+Segment::Segment(int fd, int size, int cores, bool has_relay)
     : size_(size),
-      crowded_(size > cores),
+      seats_(size + has_relay),
+      crowded_(size * (has_relay ? kThreadsBetweenHosts : 1) > cores),
       slot_bytes_(choose_slot_bytes(size, crowded_)),
       arrivals_per_row_(round_up(size, kLineBytes / sizeof(uint32_t))) {
   const size_t ranks_at = round_up(sizeof(Header), kLineBytes);
-  const size_t arrivals_at = ranks_at + size * sizeof(RankState);
+  const size_t arrivals_at = ranks_at + seats_ * sizeof(RankState);
   const size_t cells_at = arrivals_at + size * arrivals_per_row_ * sizeof(uint32_t);
   const size_t slots_at = round_up(cells_at + kCellCount * sizeof(Cell), kPage);
   bytes_ = slots_at + 2 * size * slot_bytes_;
@@ -102,7 +105,7 @@ void Segment::reserve(int fd, int rank) const {
 }
 
 void Segment::ring_everyone() const {
-  for (int each = 0; each < size_; ++each) rank(each).doorbell.ring();
+  for (int each = 0; each < seats_; ++each) rank(each).doorbell.ring();
 }
 
 void Segment::fail(const std::string& reason) const {

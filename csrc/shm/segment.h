@@ -34,6 +34,9 @@ class Lifeline {
 struct RankState {
   alignas(kLineBytes) Doorbell doorbell;
   std::atomic<uint64_t> log_cursor;
+  // For the relay.
+  std::atomic<uint64_t> batches_finished;
+  std::atomic<bool> has_drained;  // The job is shut down, and no transfer is left on this rank.
   alignas(kLineBytes) Lifeline lifeline;
 };
 
@@ -50,8 +53,9 @@ class Segment {
  public:
   static constexpr size_t kCellCount = 8192;
 
-  // Sizes and maps the file. All ranks pass the same `size` and `cores`. Throws std::system_error.
-  Segment(int fd, int size, int cores);
+  // Sizes and maps the file. All ranks of the host pass the same numbers. Ranks here are local
+  // ranks. Throws std::system_error.
+  Segment(int fd, int size, int cores, bool has_relay = false);
   ~Segment();
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -61,6 +65,10 @@ class Segment {
   void reserve(int fd, int rank) const;
 
   int size() const { return size_; }
+  // In a job of several hosts, the relay reads and writes the log as one more rank.
+  bool has_relay() const { return seats_ > size_; }
+  int relay() const { return size_; }
+  int seats() const { return seats_; }
   // Whether ranks have to take turns on the cores.
   bool crowded() const { return crowded_; }
 
@@ -78,6 +86,11 @@ class Segment {
   // Steps alternate between a rank's two slots.
   char* slot(int rank, size_t step) const { return slots_ + (2 * rank + step % 2) * slot_bytes_; }
 
+  // The relay wants to be rung when rank 0 finishes a batch.
+  std::atomic<bool>& relay_waits() const { return header_->relay_waits; }
+  // The job is shut down, and no transfer is left on any host.
+  std::atomic<bool>& all_drained() const { return header_->all_drained; }
+
   // Ends the job for every rank. The first reason stands.
   void fail(const std::string& reason) const;
   bool failed() const { return header_->failed; }
@@ -88,11 +101,11 @@ class Segment {
   struct Header {
     alignas(kLineBytes) std::atomic<uint64_t> log_tail;
     alignas(kLineBytes) std::atomic<bool> failed;
-    std::atomic<bool> failure_claimed;
+    std::atomic<bool> failure_claimed, relay_waits, all_drained;
     char failure[2048];
   };
 
-  const int size_;
+  const int size_, seats_;
   const bool crowded_;
   const size_t slot_bytes_, arrivals_per_row_;
   size_t bytes_;

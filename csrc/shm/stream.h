@@ -28,6 +28,9 @@ class Stream {
     size_t count() const { return bytes / size_of(buffer->dtype); }
   };
 
+  // Windows are multiples of this: of every element size, and a cache line.
+  static constexpr size_t kWindowUnit = 64;
+
   Stream() = default;
   explicit Stream(const std::vector<Buffer>& buffers) {
     pieces_.reserve(buffers.size());
@@ -43,6 +46,15 @@ class Stream {
   }
   void append_rows(const Buffer& buffer, int64_t first, int64_t count) {
     append(buffer, first * buffer.row_bytes(), count * buffer.row_bytes());
+  }
+
+  // Puts a window of another stream at `at`, which is a multiple of every element size in it.
+  void place(const Stream& other, size_t index, size_t width, size_t at) {
+    other.visit_window(index, width, [&](Piece piece) {
+      piece.at += at;
+      pieces_.push_back(piece);
+      bytes_ = piece.at + piece.bytes;
+    });
   }
 
   size_t bytes() const { return bytes_; }

@@ -30,11 +30,19 @@ void fail_test(const char* condition, const char* file, int line) {
   std::abort();
 }
 
-std::shared_ptr<const Segment> make_segment(int size, int cores) {
+std::shared_ptr<const Segment> make_segment(int size, int cores, bool has_relay) {
   int fd = memfd_create("roundel-test", MFD_CLOEXEC);
-  auto segment = std::make_shared<const Segment>(fd, size, cores);
+  auto segment = std::make_shared<const Segment>(fd, size, cores, has_relay);
   close(fd);
   return segment;
+}
+
+std::shared_ptr<const Hosts> make_hosts(std::vector<int> host_of) {
+  std::vector<std::string> names;
+  for (size_t host : host_of) {
+    if (host == names.size()) names.push_back("n" + std::to_string(host));
+  }
+  return std::make_shared<const Hosts>(std::move(names), std::move(host_of));
 }
 
 }  // namespace roundel

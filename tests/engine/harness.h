@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/ranks.h"
 #include "shm/segment.h"
 
 namespace roundel {
@@ -12,7 +13,10 @@ bool add_test(const char* name, void (*body)());
 [[noreturn]] void fail_test(const char* condition, const char* file, int line);
 
 // All ranks of a test share this one mapping, which lets the thread sanitizer see their races.
-std::shared_ptr<const Segment> make_segment(int size, int cores);
+std::shared_ptr<const Segment> make_segment(int size, int cores, bool has_relay = false);
+// Hosts called "n0", "n1", ...
+std::shared_ptr<const Hosts> make_hosts(std::vector<int> host_of);
+inline auto one_host(int size) { return make_hosts(std::vector<int>(size)); }
 
 inline bool contains(const std::string& text, const char* part) {
   return text.find(part) != std::string::npos;

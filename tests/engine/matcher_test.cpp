@@ -10,12 +10,12 @@ namespace {
 std::vector<Match> add(Matcher& matcher, int rank, Kind kind, std::string name = "",
                        int process_set = 0, Shape shape = {2}) {
   Announcement announcement;
-  announcement.rank = rank;
+  announcement.ranks = RankSet(rank);
   announcement.kind = kind;
   announcement.name = name;
   announcement.process_set = process_set;
   announcement.tensors = {{DType::kFloat32, shape}};
-  announcement.numbers = shape;
+  announcement.numbers = kind == Kind::kJoin ? Shape{rank} : shape;
   std::vector<Match> matches;
   matcher.add(announcement, matches);
   return matches;
@@ -24,7 +24,8 @@ std::vector<Match> add(Matcher& matcher, int rank, Kind kind, std::string name =
 }  // namespace
 
 TEST(a_mismatch_names_the_ranks_and_their_values) {
-  Matcher matcher(4);
+  const auto hosts = one_host(4);
+  Matcher matcher(*hosts);
   for (int rank : {2, 0, 1}) CHECK(add(matcher, rank, Kind::kAllreduce, "allreduce.fc1").empty());
   auto matches = add(matcher, 3, Kind::kAllreduce, "allreduce.fc1", 0, {2, 5});
   CHECK(matches.at(0).status.message ==
@@ -32,15 +33,25 @@ TEST(a_mismatch_names_the_ranks_and_their_values) {
         "rank must build the same model.");
 }
 
+TEST(a_mismatch_between_hosts_names_the_host) {
+  const auto hosts = make_hosts({0, 0, 1, 1});
+  Matcher matcher(*hosts);
+  for (int rank : {2, 0, 1}) add(matcher, rank, Kind::kAllreduce, "x");
+  CHECK(contains(add(matcher, 3, Kind::kAllreduce, "x", 0, {5}).at(0).status.message,
+                 "Ranks 0-2 sent (2,); rank 3 (n1) sent (5,)."));
+}
+
 TEST(one_name_for_two_kinds_is_a_mismatch) {
-  Matcher matcher(2);
+  const auto hosts = one_host(2);
+  Matcher matcher(*hosts);
   add(matcher, 0, Kind::kAllreduce, "x");
   CHECK(contains(add(matcher, 1, Kind::kAllgather, "x").at(0).status.message,
                  "Rank 0 sent allreduce; rank 1 sent allgather"));
 }
 
-TEST(a_join_releases_what_waited_oldest_first_and_restarts_the_counts) {
-  Matcher matcher(2);
+TEST(a_join_releases_what_waited_oldest_first) {
+  const auto hosts = one_host(2);
+  Matcher matcher(*hosts);
   for (int i = 0; i < 50; ++i) add(matcher, 0, Kind::kAllreduce, std::to_string(i));
   add(matcher, 0, Kind::kAllreduce);
   auto released = add(matcher, 1, Kind::kJoin);
@@ -52,7 +63,8 @@ TEST(a_join_releases_what_waited_oldest_first_and_restarts_the_counts) {
 }
 
 TEST(removing_a_set_fails_what_waited_in_it_and_what_comes_late) {
-  Matcher matcher(3);
+  const auto hosts = one_host(3);
+  Matcher matcher(*hosts);
   for (int rank : {0, 1, 2}) add(matcher, rank, Kind::kAddProcessSet, "", 0, {0, 1});
   CHECK(add(matcher, 0, Kind::kAllreduce, "x", 1).empty());
   for (int rank : {0, 1}) add(matcher, rank, Kind::kRemoveProcessSet, "", 0, {1});

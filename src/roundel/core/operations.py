@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from roundel._native import Kind, Operation
+from roundel._native import Kind, Operation, Route
 from roundel.core import world
 from roundel.core.buffers import Buffer
 from roundel.core.errors import HorovodInternalError
 from roundel.core.process_set import ProcessSet, global_process_set, id_of
 from roundel.core.reduction import Adasum, Sum, check_adasum, checked_op
 
-__all__ = ["Kind", "Operation", "barrier", "full_name", "join", "origin", "start"]
+__all__ = ["Kind", "Operation", "Route", "barrier", "full_name", "join", "origin", "start"]
 
 _LIBRARIES = {"roundel", "horovod", "torch", "tensorflow", "keras", "tf_keras", "jax", "contextlib"}
 
@@ -34,6 +34,8 @@ def start(
     numbers: Sequence[int] | None = None,
     grouped: bool = False,
     on_device: bool = False,
+    route: Route = Route.HOST,
+    token: int = 0,
     sends_weights: bool = False,
     labels: Sequence[str] = (),
     called_from: str = "",
@@ -62,6 +64,8 @@ def start(
             postscale_factor,
             numbers,
             on_device,
+            route,
+            token,
             sends_weights,
             labels,
             origin() if job.settings.check and not name else called_from,

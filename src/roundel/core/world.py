@@ -1,17 +1,20 @@
 """The job that this process is part of, from `init` to `shutdown`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from roundel import _native
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     engine: _native.Engine
     membership: Membership
     settings: Settings
+    # What `init` has chosen: between hosts, and for tensors that stay on their devices.
+    transport: str = "shared memory"
+    routes: set[_native.Route] = field(default_factory=set)
 
 
 current: World | None = None

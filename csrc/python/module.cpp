@@ -13,7 +13,9 @@
 
 #include "bridges/world.h"
 #include "engine/engine.h"
-#include "shm/transport.h"
+#include "hosts/router.h"
+#include "python/mail.h"
+#include "tree/shape.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -163,6 +165,14 @@ class PythonOperation {
     return results;
   }
 
+  nb::list shared() const {
+    nb::list entries;
+    for (const auto& [ranks, bytes] : operation().shared) {
+      entries.append(nb::make_tuple(ranks.list(), nb::bytes(bytes.data(), bytes.size())));
+    }
+    return entries;
+  }
+
  private:
   std::shared_ptr<Engine> engine_;
   Submission submission_;
@@ -175,35 +185,49 @@ int64_t limit_ns(double seconds) {
 }
 
 struct PythonEngine {
-  PythonEngine(int rank, int size, std::string host, int cores, int segment_fd,
-               double start_timeout_s, double hold_s, double stall_warning_s,
+  PythonEngine(int rank, std::vector<std::string> names, std::vector<int> host_of, int cores,
+               int segment_fd, std::optional<int> parent_fd, std::vector<int> child_fds,
+               int64_t fusion_bytes, double start_timeout_s, double hold_s, double stall_warning_s,
                double stall_shutdown_s, bool warns, bool log_hides_time, bool check)
-      : rank(rank), size(size) {
-    auto segment = std::make_shared<const Segment>(segment_fd, size, cores);
-    segment->reserve(segment_fd, rank);
+      : rank(rank), size(static_cast<int>(host_of.size())) {
+    if (rank < 0 || rank >= size) throw std::invalid_argument("The rank is not in the job.");
     Config config{rank,
-                  std::move(host),
+                  std::make_shared<const Hosts>(std::move(names), std::move(host_of)),
                   limit_ns(start_timeout_s),
                   hold_s > 0 ? limit_ns(hold_s) : 0,
                   limit_ns(stall_warning_s),
                   limit_ns(stall_shutdown_s),
                   warns,
                   log_hides_time,
-                  check};
-    engine = Engine::start(config, segment, make_shared_memory_transport(*segment, rank));
+                  check,
+                  fusion_bytes};
+    const int local_size = static_cast<int>(config.hosts->ranks_on(config.host()).size());
+    auto segment =
+        std::make_shared<const Segment>(segment_fd, local_size, cores, config.hosts->count() > 1);
+    segment->reserve(segment_fd, config.local_rank());
+    doorbell = {segment, &segment->rank(config.local_rank()).doorbell};
+    engine = Engine::start(config, segment, make_router(*segment, config, mailbox),
+                           {parent_fd, std::move(child_fds)});
+  }
+
+  nb::object take_mail() const {
+    std::shared_ptr<Mail> mail;
+    without_gil([&] { mail = mailbox->take(); });
+    return mail_for_python(std::move(mail), doorbell);
   }
 
   PythonOperation submit(Kind kind, std::string name, int process_set, nb::handle inputs,
                          nb::handle outputs, uint8_t op, int root, double prescale,
                          double postscale, std::optional<std::vector<int64_t>> numbers,
-                         bool on_device, bool sends_weights, std::vector<std::string> labels,
-                         std::string origin, bool waits) {
+                         bool on_device, Route route, uint64_t token, bool sends_weights,
+                         std::vector<std::string> labels, std::string origin, bool waits) {
     release_orphans();
     Submission submission;
     Request& request = submission.operation->request;
     static_cast<Signature&>(request) = {
         kind, std::move(name), process_set, static_cast<ReduceOp>(op), prescale, postscale,
-        root, on_device,       false,       std::move(origin)};
+        root, on_device,       false,       std::move(origin),         route};
+    request.token = token;
     request.numbers = std::move(numbers);
     request.sends_weights = sends_weights;
     request.labels = std::move(labels);
@@ -232,6 +256,8 @@ struct PythonEngine {
   }
 
   const int rank, size;
+  const std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
+  std::shared_ptr<Doorbell> doorbell;
   std::shared_ptr<Engine> engine;
   bool serves_bridges = false;
 };
@@ -270,7 +296,17 @@ NB_MODULE(_native, module) {
       .value("JOIN", Kind::kJoin)
       .value("COMPARE_WEIGHTS", Kind::kCompareWeights)
       .value("ADD_PROCESS_SET", Kind::kAddProcessSet)
-      .value("REMOVE_PROCESS_SET", Kind::kRemoveProcessSet);
+      .value("REMOVE_PROCESS_SET", Kind::kRemoveProcessSet)
+      .value("SHARE", Kind::kShare);
+
+  nb::enum_<Route>(module, "Route")
+      .value("HOST", Route::kHost)
+      .value("TORCH", Route::kTorch)
+      .value("STREAM", Route::kStream);
+
+  define_mail(module);
+  module.def("tree_parent", tree_parent);
+  module.def("tree_children", tree_children);
 
   nb::enum_<Failure>(module, "Failure")
       .value("BAD_ARGUMENT", Failure::kBadArgument)
@@ -284,17 +320,18 @@ NB_MODULE(_native, module) {
       .def("allocated", &PythonOperation::allocated)
       .def_prop_ro("received_splits",
                    [](const PythonOperation& self) { return self.operation().received_splits; })
+      .def_prop_ro("shared", &PythonOperation::shared)
       .def_prop_ro("value", [](const PythonOperation& self) { return self.operation().value; });
 
   nb::class_<PythonEngine>(module, "Engine")
-      .def(nb::init<int, int, std::string, int, int, double, double, double, double, bool, bool,
-                    bool>(),
-           nb::kw_only(), "rank"_a, "size"_a, "host"_a, "cores"_a, "segment_fd"_a,
-           "start_timeout_s"_a, "hold_s"_a, "stall_warning_s"_a, "stall_shutdown_s"_a, "warns"_a,
-           "log_hides_time"_a, "check"_a)
+      .def(nb::init<int, std::vector<std::string>, std::vector<int>, int, int, std::optional<int>,
+                    std::vector<int>, int64_t, double, double, double, double, bool, bool, bool>(),
+           nb::kw_only(), "rank"_a, "hosts"_a, "host_of"_a, "cores"_a, "segment_fd"_a,
+           "parent_fd"_a.none(), "child_fds"_a, "fusion_bytes"_a, "start_timeout_s"_a, "hold_s"_a,
+           "stall_warning_s"_a, "stall_shutdown_s"_a, "warns"_a, "log_hides_time"_a, "check"_a)
       .def("submit", &PythonEngine::submit, "kind"_a, "name"_a, "process_set"_a, "inputs"_a,
            "outputs"_a, "op"_a, "root"_a, "prescale"_a, "postscale"_a, "numbers"_a.none(),
-           "on_device"_a, "sends_weights"_a, "labels"_a, "origin"_a, "wait"_a)
+           "on_device"_a, "route"_a, "token"_a, "sends_weights"_a, "labels"_a, "origin"_a, "wait"_a)
       .def("count_step",
            [](PythonEngine& self, const std::string& watch, int process_set) {
              return self.engine->count_step(watch, process_set);
@@ -310,5 +347,7 @@ NB_MODULE(_native, module) {
              self.serves_bridges = true;
            })
       .def("fail", [](PythonEngine& self, const std::string& reason) { self.engine->fail(reason); })
+      .def("failure", [](PythonEngine& self) { return self.engine->failure(); })
+      .def("take_mail", &PythonEngine::take_mail)
       .def("shutdown", &PythonEngine::shutdown);
 }

@@ -1,0 +1,132 @@
+#include "tree/combiner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tree/shape.h"
+
+namespace roundel {
+namespace {
+
+void merge(Announcement& into, const Announcement& more) {
+  into.ranks.add(more.ranks);
+  into.time_ns = std::min(into.time_ns, more.time_ns);
+}
+
+}  // namespace
+
+// Each level of the tree may hold this long, and all together must not delay a stall's report.
+Combiner::Combiner(const Config& config)
+    : config_(config),
+      longest_hold_ns_(std::min(2 * kSecond, config.stall_warning_ns / 8)),
+      matcher_(*config.hosts) {
+  find_members_below();
+}
+
+void Combiner::find_members_below() {
+  members_below_.assign(matcher_.process_set_count(), {});
+  for (size_t id = 0; id < members_below_.size(); ++id) {
+    const Members members = matcher_.members(static_cast<int>(id));
+    for (size_t i = 0; members && i < members->size(); ++i) {
+      const int rank = (*members)[i];
+      if (is_in_subtree(config_.hosts->host_of(rank), config_.host())) {
+        members_below_[id].append(rank);
+      }
+    }
+  }
+}
+
+void Combiner::add(Announcement announcement, int64_t now) {
+  if (is_shut_down_) return;
+  if (announcement.kind == Kind::kJoin) return join(std::move(announcement), now);
+  if (announcement.kind == Kind::kShutdown) {
+    release_all();
+    is_shut_down_ = true;
+  }
+  const size_t id = announcement.process_set;
+  if (is_shut_down_ || id >= members_below_.size() ||
+      !members_below_[id].includes(announcement.ranks)) {
+    ready.push_back(std::move(announcement));
+    return;
+  }
+  const auto place = entries_.try_emplace(key_of(announcement)).first;
+  Entry& entry = place->second;
+  entry.process_set = announcement.process_set;
+  entry.seen.add(announcement.ranks);
+  if (entry.held.empty()) entry.held_since_ns = now;
+  const auto [known, is_new] =
+      entry.by_content.emplace(content_of(announcement), entry.held.size());
+  is_new ? entry.held.push_back(std::move(announcement))
+         : merge(entry.held[known->second], announcement);
+  if (!is_complete(entry)) return;
+  release(entry);
+  entries_.erase(place);
+  if (held_join_) release_all();
+}
+
+bool Combiner::is_complete(const Entry& entry) const {
+  RankSet accounted_for = entry.seen;
+  accounted_for.add(joined_);
+  return accounted_for.includes(members_below_[entry.process_set]);
+}
+
+// A join waits too, until an operation needs it or no other rank here can speak for a set.
+void Combiner::join(Announcement announcement, int64_t now) {
+  joined_.add(announcement.ranks);
+  if (held_join_) {
+    merge(announcement, *held_join_);
+  } else {
+    join_held_since_ns_ = now;
+  }
+  held_join_ = std::move(announcement);
+  bool is_needed = std::any_of(members_below_.begin(), members_below_.end(), [&](const auto& set) {
+    return set.size() && joined_.includes(set);
+  });
+  for (auto place = entries_.begin(); place != entries_.end();) {
+    const bool completes = is_complete(place->second);
+    if (completes) release(place->second);
+    place = completes ? entries_.erase(place) : std::next(place);
+    is_needed |= completes;
+  }
+  if (is_needed) release_all();
+}
+
+void Combiner::follow(Announcement ordered) {
+  if (ordered.kind == Kind::kShutdown) is_shut_down_ = true;
+  if (is_shut_down_ || ordered.kind == Kind::kSeal) return;
+  std::vector<Match> matches;
+  matcher_.add(std::move(ordered), matches);
+  for (const Match& match : matches) {
+    const Announcement& first = match.parts[0];
+    if (auto place = entries_.find(key_of(first)); place != entries_.end()) {
+      release(place->second);
+      entries_.erase(place);
+    }
+    if (first.kind == Kind::kJoin) joined_ = {};
+    if (first.kind == Kind::kAddProcessSet || first.kind == Kind::kRemoveProcessSet) {
+      find_members_below();
+    }
+    // What waits in a set that is gone fails when it comes back down, and its entry goes then.
+    if (first.kind == Kind::kRemoveProcessSet) release_all();
+  }
+}
+
+void Combiner::release_overdue(int64_t now) {
+  if (held_join_ && now - join_held_since_ns_ > longest_hold_ns_) return release_all();
+  for (auto& [key, entry] : entries_) {
+    if (now - entry.held_since_ns > longest_hold_ns_) release(entry);
+  }
+}
+
+void Combiner::release(Entry& entry) {
+  std::move(entry.held.begin(), entry.held.end(), std::back_inserter(ready));
+  entry.held.clear();
+  entry.by_content.clear();
+}
+
+void Combiner::release_all() {
+  for (auto& [key, entry] : entries_) release(entry);
+  if (held_join_) ready.push_back(*std::exchange(held_join_, std::nullopt));
+}
+
+}  // namespace roundel
