@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from roundel import _native
 from roundel.core import rendezvous, world
+from roundel.core.engine import start_engine
 from roundel.core.objects import allgather_object
 from roundel.core.operations import Kind, start
 from roundel.core.process_set import (
@@ -128,24 +128,10 @@ def _ranks(process_set: ProcessSet) -> list[int]:
 def _connect(members: Sequence[int] | None, settings: Settings) -> world.World:
     membership = rendezvous.connect(members, settings.start_timeout_s)
     try:
-        engine = _native.Engine(
-            rank=membership.rank,
-            size=membership.size,
-            host=membership.host,
-            cores=membership.cores,
-            segment_fd=membership.segment_fd,
-            start_timeout_s=settings.start_timeout_s,
-            hold_s=settings.hold_s,
-            stall_warning_s=settings.stall_warning_s,
-            stall_shutdown_s=settings.stall_shutdown_s,
-            warns=settings.log_level not in ("ERROR", "FATAL"),
-            log_hides_time=settings.log_hides_time,
-            check=settings.check,
-        )
+        engine = start_engine(membership, settings)
     except BaseException:
         membership.close()
         raise
-    engine.serve_bridges(membership.local_rank, membership.local_size)
     return world.World(engine, membership, settings)
 
 
