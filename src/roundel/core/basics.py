@@ -3,6 +3,19 @@
 import os
 
 from roundel.core import world
+from roundel.core.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from roundel.core.device import device
 from roundel.core.errors import HorovodInternalError
 from roundel.core.lifecycle import add_process_set, init, remove_process_set, shutdown
 from roundel.core.process_set import ProcessSet, global_process_set
@@ -23,6 +36,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "device",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -93,53 +107,3 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 def stop_timeline() -> None:
     """Ends the trace and closes its file."""
     world.require().engine.stop_timeline()
-
-
-def gloo_built() -> bool:
-    """True: scripts take it to mean that jobs run without MPI, and shared memory does that."""
-    return True
-
-
-def gloo_enabled() -> bool:
-    """True, as for `gloo_built`."""
-    return True
-
-
-def mpi_built() -> bool:
-    """False: this release has no MPI transport."""
-    return False
-
-
-def mpi_enabled() -> bool:
-    """False: this release has no MPI transport."""
-    return False
-
-
-def mpi_threads_supported() -> bool:
-    """Raises ValueError, because MPI is not enabled."""
-    raise ValueError("MPI is not enabled: this job runs on shared memory.")
-
-
-def nccl_built() -> int:
-    """0: this release has no NCCL transport."""
-    return 0
-
-
-def ddl_built() -> bool:
-    """False: IBM's DDL is not supported."""
-    return False
-
-
-def ccl_built() -> bool:
-    """False: this release has no oneCCL transport."""
-    return False
-
-
-def cuda_built() -> bool:
-    """False: CUDA tensors are exchanged through host memory."""
-    return False
-
-
-def rocm_built() -> bool:
-    """False: ROCm tensors are exchanged through host memory."""
-    return False

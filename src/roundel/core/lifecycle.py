@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from roundel.core import rendezvous, world
+from roundel.core import mpi, rendezvous, static_sets, world
 from roundel.core.engine import start_engine
-from roundel.core.objects import allgather_object
+from roundel.core.log import log
 from roundel.core.operations import Kind, start
 from roundel.core.process_set import (
     ProcessSet,
@@ -18,9 +18,12 @@ from roundel.core.process_set import (
     registered,
 )
 from roundel.core.settings import Settings
+from roundel.core.transports.setup import Transports
 
 _lock = threading.RLock()
 _added: list[ProcessSet] = []
+_transports: Transports | None = None
+_has_warned_of_mpi = False
 
 # Lets a framework that queues its work finish the operations that the user has already called.
 before_shutdown: list[Callable[[], None]] = []
@@ -29,23 +32,24 @@ before_shutdown: list[Callable[[], None]] = []
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
     """Joins the job. Every rank calls it, and calling it again does nothing.
 
-    `comm` lists the launcher's ranks that form this world; the default is all of them.
-    `process_sets` get the ids 1, 2, ... Without a launcher, the process is a job of one.
+    `comm` lists the launcher's ranks that form this world, or is an mpi4py communicator; the
+    default is all ranks. `process_sets` get the ids 1, 2, ... Without a launcher, the process is a
+    job of one.
     """
     with _lock:
         if world.current is not None:
             return
-        members = _members(comm)
-        static_sets = _static_sets(process_sets)
-        world.current = _connect(members, Settings.read())
-        # Exit handlers run in reverse, so this precedes those of the frameworks imported so far.
-        atexit.unregister(shutdown)
-        atexit.register(shutdown)
+        members, communicator = _members(comm)
+        sets = static_sets.checked(process_sets, communicator)
+        world.current = _connect(members, communicator, Settings.read())
         try:
-            _set_up(world.current, static_sets)
+            _set_up(world.current, communicator, sets)
         except BaseException:
             shutdown()
             raise
+        # Exit handlers run in reverse, so this precedes those of the frameworks imported so far.
+        atexit.unregister(shutdown)
+        atexit.register(shutdown)
 
 
 def shutdown() -> None:
@@ -58,16 +62,24 @@ def shutdown() -> None:
 
 
 def _leave() -> None:
+    global _transports
     with _lock:
         job, world.current = world.current, None
+        transports, _transports = _transports, None
         if job is None:
             return
+        _warn_of_lone_mpi(job)
         # In this order, so that the launcher sees who left first before the others can fail.
         job.membership.close()
         job.engine.shutdown()
         registered.clear()
+        global_process_set.mpi_comm = None
         while _added:
             _added.pop().process_set_id = None
+        if job.engine.failure() is not None:
+            mpi.note_failure()
+        if transports is not None:
+            transports.close()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -75,7 +87,16 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     world.require()
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    ranks = _ranks(process_set)
+    if process_set.mpi_comm is not None:
+        raise NotImplementedError(
+            "A process set from a communicator can't be added later. Pass it to "
+            "init(comm=..., process_sets=[...]), or build it from a list of ranks."
+        )
+    return _register(process_set)
+
+
+def _register(process_set: ProcessSet) -> ProcessSet:
+    ranks = sorted(process_set.ranks or [])
     process_set.process_set_id = start(Kind.ADD_PROCESS_SET, numbers=ranks, wait=True).value
     registered[process_set.process_set_id] = ranks
     _added.append(process_set)
@@ -96,37 +117,22 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return True
 
 
-def _members(comm: Any) -> Sequence[int] | None:
+def _members(comm: Any) -> tuple[Sequence[int] | None, Any]:
+    """The list of ranks and the communicator, of which `comm` is one at most."""
     if is_communicator(comm):
-        raise ValueError("MPI is not available in this release. Pass a list of ranks as `comm`.")
+        if not mpi.module() or not comm or comm.Is_inter():
+            raise ValueError(
+                "comm must be an intracommunicator that this process is in, of an MPI that is "
+                "running. A process that holds COMM_NULL should not call init."
+            )
+        return None, comm
     if comm is not None and not isinstance(comm, list | tuple | range):
-        raise ValueError(f"comm must be a list of ranks, not {comm!r}.")
-    return comm or None
+        raise ValueError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}.")
+    return comm or None, None
 
 
-def _static_sets(process_sets: Any) -> list[ProcessSet]:
-    # Sets can always be added later, so "dynamic" asks for nothing.
-    if process_sets is None or str(process_sets).lower() == "dynamic":
-        return []
-    sets: list[Any] = list(process_sets) if isinstance(process_sets, Iterable) else [None]
-    if not all(isinstance(each, ProcessSet) for each in sets):
-        raise ValueError(
-            f'process_sets must be a list of ProcessSet or "dynamic", not {process_sets!r}.'
-        )
-    return sets
-
-
-def _ranks(process_set: ProcessSet) -> list[int]:
-    if process_set.ranks is None:
-        raise NotImplementedError(
-            "A process set from a communicator needs MPI, which is not available in this release. "
-            "Build it from a list of ranks."
-        )
-    return sorted(process_set.ranks)
-
-
-def _connect(members: Sequence[int] | None, settings: Settings) -> world.World:
-    membership = rendezvous.connect(members, settings.start_timeout_s)
+def _connect(members: Sequence[int] | None, communicator: Any, settings: Settings) -> world.World:
+    membership = rendezvous.connect(members, settings.start_timeout_s, comm=communicator)
     try:
         engine = start_engine(membership, settings)
     except BaseException:
@@ -135,26 +141,44 @@ def _connect(members: Sequence[int] | None, settings: Settings) -> world.World:
     return world.World(engine, membership, settings)
 
 
-def _set_up(job: world.World, static_sets: list[ProcessSet]) -> None:
+def _set_up(job: world.World, communicator: Any, sets: list[ProcessSet]) -> None:
+    global _transports
     registered[0] = list(range(job.membership.size))
     global_process_set.ranks = list(registered[0])
-    asked = allgather_object([_ranks(each) for each in static_sets], name="process sets of init")
-    for rank, theirs in enumerate(asked):
-        if theirs != asked[0]:
-            raise ValueError(
-                f"init: the process sets differ. Rank 0 passed {asked[0]}; rank {rank} passed "
-                f"{theirs}. Every rank must pass the same sets in the same order."
-            )
-    for process_set in static_sets:
-        add_process_set(process_set)
+    global_process_set.mpi_comm = communicator
+    for process_set in static_sets.agreed(sets, communicator, job.membership.rank):
+        _register(process_set)
+    _transports = Transports(job)
+    _transports.connect(communicator)
+    _warn_of_lone_mpi(job)
     if job.settings.timeline:
         path = os.fsencode(job.settings.timeline)
         job.engine.start_timeline(path, job.settings.timeline_marks_cycles)
 
 
-def _renew_lock() -> None:
-    global _lock
+def _warn_of_lone_mpi(job: world.World) -> None:
+    """Also at the end, for many scripts import mpi4py after `init`."""
+    global _has_warned_of_mpi
+    running, size = mpi.module(), job.membership.launcher_size
+    if running and running.COMM_WORLD.size < size and not _has_warned_of_mpi:
+        _has_warned_of_mpi = True
+        if job.membership.rank == 0:
+            log(
+                job.settings,
+                f"warning: this script uses mpi4py, but MPI.COMM_WORLD has "
+                f"{running.COMM_WORLD.size} of the job's {size} ranks. "
+                "Start it with `roundel run --mpi`.",
+            )
+
+
+def _disown() -> None:
+    """A forked child has no carrier thread, and the transports' connections are its parent's."""
+    global _lock, _transports
     _lock = threading.RLock()
+    if _transports is not None:
+        _inherited.append(_transports)
+    _transports = None
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+_inherited: list[Transports] = []  # Kept, so that no destructor closes them.
+os.register_at_fork(after_in_child=_disown)

@@ -168,6 +168,9 @@ def start() -> "Intracomm":
     from mpi4py import MPI
 
     if not MPI.Is_initialized():
+        if _protocols(os.environ) >= {"PMI", "PMIx"}:
+            # Hydra starts its proxies with srun, whose PMIx variables would make MPICH abort.
+            os.environ.setdefault("MPIR_CVAR_PMI_VERSION", "1")
         # Without the script's own calls, those of `init` and of the carrier never overlap.
         alone = Settings.read().mpi_threads_disabled
         level = MPI.THREAD_SERIALIZED if alone else MPI.THREAD_MULTIPLE
@@ -218,7 +221,8 @@ def ranks_within(part: Any, whole: Any) -> list[int]:
 
 def is_left_to_us() -> bool:
     """Whether the script has told mpi4py not to start MPI, as it would for Horovod's `init`."""
-    return "mpi4py" in sys.modules and not sys.modules["mpi4py"].rc.initialize
+    package = sys.modules.get("mpi4py")
+    return package is not None and not package.rc.initialize
 
 
 def start_on_import() -> None:

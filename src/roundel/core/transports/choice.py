@@ -1,15 +1,26 @@
-"""Which transport carries a job's bytes between hosts: MPI where it can, and else Gloo."""
+"""Which transport carries a job's bytes between hosts: MPI where it can, and else Gloo.
+
+Hosts may differ in their packages and variables, so the ranks share what each has found, and all
+decide from the same answers.
+"""
 
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from roundel.core import mpi
+from roundel.core.errors import HorovodInternalError
+from roundel.core.rendezvous import Membership
+from roundel.core.rendezvous.ranks import name_ranks
 from roundel.core.settings import Settings
+from roundel.core.sharing import share
 from roundel.core.transports import torch_group
 
+SHARED_MEMORY = "shared memory"
 TITLES = {"mpi": "MPI", "gloo": "Gloo"}  # In the order of preference.
+_MOST_NAMED_HOSTS = 8
 
 
 def for_launcher(environ: Mapping[str, str]) -> str:
@@ -22,6 +33,83 @@ def for_launcher(environ: Mapping[str, str]) -> str:
             return name
         reasons[name] = [reason]
     raise ValueError(_none_is_usable(reasons))
+
+
+def for_world(membership: Membership, settings: Settings, comm: Any) -> str:
+    """Gives "mpi", "gloo" or SHARED_MEMORY on every rank, or raises on every rank.
+
+    It starts MPI if the job needs it or has asked for it. `comm` is `init`'s communicator, or None.
+    """
+    asked = _asked(membership, settings)
+    if len(membership.hosts) == 1:
+        is_wanted = asked == "mpi" or mpi.is_left_to_us()
+        if _all(is_wanted and not _start_obstacle(membership, comm, asked), "starts MPI"):
+            mpi.start()
+        return SHARED_MEMORY
+    reasons = {}
+    for name in [asked] if asked else TITLES:
+        if name == "mpi":
+            reasons[name] = _try_mpi(membership, settings, comm, asked)
+        else:
+            reasons[name] = _complaints(membership, "Gloo", torch_group.missing())
+        if not reasons[name]:
+            return name
+    raise HorovodInternalError(f"init: {_none_is_usable(reasons)}")
+
+
+def _asked(membership: Membership, settings: Settings) -> str | None:
+    """What any rank asks for holds for all."""
+    asked = [(ranks, name) for ranks, name in share("transport", settings.transport) if name]
+    if len(asked) > 1:
+        wishes = "; ".join(
+            f"{TITLES[name]} on {name_ranks(ranks)} ({_name_hosts(membership, ranks)})"
+            for ranks, name in asked
+        )
+        raise ValueError(
+            f"init: the ranks ask for different transports: {wishes}. Give HOROVOD_CPU_OPERATIONS "
+            "and HOROVOD_CONTROLLER the same value everywhere, or unset them."
+        )
+    return asked[0][1] if asked else None
+
+
+def _try_mpi(membership: Membership, settings: Settings, comm: Any, asked: str | None) -> list[str]:
+    """No rank starts MPI unless all can, for it would wait for the others."""
+    obstacle = mpi.missing() or _start_obstacle(membership, comm, asked)
+    if complaints := _complaints(membership, "MPI can start", obstacle):
+        return complaints
+    mpi.start()
+    obstacle = _start_obstacle(membership, comm, asked) or mpi.thread_obstacle(settings)
+    return _complaints(membership, "MPI has started", obstacle)
+
+
+def _start_obstacle(membership: Membership, comm: Any, asked: str | None) -> str | None:
+    if comm is not None:
+        return None
+    obstacle = mpi.obstacle(membership.launcher_size)
+    if obstacle or mpi.module() or asked or membership.size == membership.launcher_size:
+        return obstacle
+    return (
+        f"all {membership.launcher_size} processes must start MPI together, and this world has "
+        f"{membership.size} of them. Let each run `from mpi4py import MPI` before `init`"
+    )
+
+
+def _all(holds: bool, name: str) -> bool:
+    return all(answer for _, answer in share(name, holds))
+
+
+def _complaints(membership: Membership, name: str, mine: str | None) -> list[str]:
+    return [
+        f"on {_name_hosts(membership, ranks)}, {reason}"
+        for ranks, reason in share(name, mine)
+        if reason
+    ]
+
+
+def _name_hosts(membership: Membership, ranks: Sequence[int]) -> str:
+    names = [membership.hosts[index] for index in sorted({membership.host_of[r] for r in ranks})]
+    more = len(names) - _MOST_NAMED_HOSTS
+    return ", ".join(names[:_MOST_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _no_starter(environ: Mapping[str, str]) -> str | None:

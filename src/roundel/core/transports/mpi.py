@@ -1,0 +1,106 @@
+"""MPI between hosts, on communicators of its own, so that a script's calls never mix with it.
+
+A blocking collective is the fastest, and needs the GIL only once, but it spins. So where a rank has
+no core to spare for that, collectives are polled between naps. docs/transports.md has the figures.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from roundel.core import mpi
+from roundel.core.mpi import missing
+from roundel.core.rendezvous import Membership
+from roundel.core.settings import Settings
+from roundel.core.sharing import share
+from roundel.core.transports.base import Bytes, HostTransport
+
+__all__ = ["connect", "missing"]
+
+# Keeps our MPI_Comm_create_group apart from one that another thread of the script is in.
+_TAG = 0x524E
+_SPIN_S = 100e-6
+_NAP_S = 50e-6
+
+# MPI may go on writing to the buffers of a collective that was given up, and these hold them.
+_abandoned: list[Any] = []
+
+
+def connect(membership: Membership, settings: Settings, comm: Any = None) -> HostTransport:
+    """`comm` is the communicator that was passed to `init`, if one was."""
+    parent = mpi.start() if comm is None else comm
+    # As a difference, which is the same on most ranks and so costs nothing to share.
+    known = membership.launcher_ranks if comm is None else range(membership.size)
+    places = list(known)
+    for ranks, shift in share("rank in MPI", parent.rank - known[membership.rank]):
+        for rank in ranks:
+            places[rank] += shift
+    crowded = share("crowded", membership.cores < 2 * membership.local_size)
+    return _Transport(_subset(parent, places), naps=any(answer for _, answer in crowded))
+
+
+def _subset(parent: Any, ranks: Sequence[int]) -> Any:
+    """A new communicator, which only these ranks of `parent` need to ask for."""
+    everyone = parent.Get_group()
+    members = everyone.Incl(ranks)
+    try:
+        comm = parent.Create_group(members, _TAG)
+    finally:
+        members.Free()
+        everyone.Free()
+    comm.Set_errhandler(mpi.module().ERRORS_RETURN)
+    return comm
+
+
+class _Transport:
+    def __init__(self, comm: Any, naps: bool) -> None:
+        self._comms = [comm]
+        self._naps = naps
+        self._closed = False
+
+    def group(self, ranks: tuple[int, ...]) -> "_Group":
+        self._comms.append(_subset(self._comms[0], ranks))
+        return _Group(self._comms[-1], self)
+
+    def close(self, failed: bool) -> None:
+        self._closed = True
+        if not failed and mpi.module():
+            while self._comms:
+                self._comms.pop().Free()
+
+    def call(self, comm: Any, collective: str, *arguments: Any) -> None:
+        """All ranks must nap or none, for MPI doesn't match the two forms of a collective."""
+        if not self._naps:
+            getattr(comm, collective.capitalize())(*arguments)
+            return
+        request = getattr(comm, "I" + collective)(*arguments)
+        spins_until = time.perf_counter() + _SPIN_S
+        while not request.Test():
+            if self._closed:
+                _abandoned.append((request, arguments))
+                raise ConnectionAbortedError(f"the job ended during an MPI {collective}")
+            if time.perf_counter() > spins_until:
+                time.sleep(_NAP_S)
+
+
+class _Group:
+    def __init__(self, comm: Any, transport: _Transport) -> None:
+        self._comm = comm
+        self._call = transport.call
+        self._in_place = mpi.module().IN_PLACE
+
+    def sum(self, values: NDArray[Any]) -> None:
+        self._call(self._comm, "allreduce", self._in_place, values)
+
+    def broadcast(self, data: Bytes, root: int) -> None:
+        self._call(self._comm, "bcast", data, root)
+
+    def allgather(self, data: Bytes, counts: Sequence[int]) -> None:
+        self._call(self._comm, "allgatherv", self._in_place, [data, list(counts)])
+
+    def alltoall(
+        self, sent: Bytes, counts: Sequence[int], received: Bytes, received_counts: Sequence[int]
+    ) -> None:
+        self._call(self._comm, "alltoallv", [sent, list(counts)], [received, list(received_counts)])
