@@ -1,5 +1,6 @@
 """Worlds that span hosts, here pretend ones."""
 
+import contextlib
 import os
 import socket
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from roundel import _native
 from roundel.core.errors import HorovodInternalError
-from roundel.core.rendezvous import network, own_addresses, server, wiring
+from roundel.core.rendezvous import connect, network, own_addresses, server, wiring
 from roundel.core.settings import SettingError
 
 
@@ -176,6 +177,13 @@ def test_a_leader_that_cannot_be_reached_is_named(ranks, monkeypatch):
     assert "rank 1 (b) did not connect to a at 127.0.0.1" in texts[0]
     assert f"b can't reach rank 0 on a ({nowhere}: Connection refused)" in texts[1]
     assert "rank 1 (b), which connects this host to the others, has failed" in texts[2]
+
+
+def test_ipv6_serves_too():
+    with server.Server(1, ["::1"]) as only_ipv6:
+        variables = only_ipv6.variables(0) | {"ROUNDEL_RENDEZVOUS": only_ipv6.ticket.endpoints[1]}
+        with contextlib.closing(connect(None, 60, variables)) as membership:
+            assert membership.launcher == "roundel"
 
 
 def test_the_named_interface_is_the_only_one():

@@ -61,7 +61,7 @@ def test_a_rank_that_comes_back_early_waits_for_the_others(ranks):
     job = ranks(2)
     old = job.join_all()
     old[0].close()
-    with pytest.raises(HorovodInternalError, match="rank 1 .* did not call init"):
+    with pytest.raises(HorovodInternalError, match=r"rank 1 .* did not call init"):
         job.join(0, timeout_s=0.05).result()
 
 
@@ -109,7 +109,7 @@ def test_a_second_claim_of_a_rank_fails_and_leaves_the_first_alone(ranks):
 def test_waiting_for_a_rank_that_exits_fails_before_and_after_the_exit(ranks):
     job = ranks(3)
     waiting = job.join(0)
-    with pytest.raises(HorovodInternalError, match="2 .* did not call init"):
+    with pytest.raises(HorovodInternalError, match=r"2 .* did not call init"):
         job.join(1, timeout_s=0.1).result()
     job.server.rank_exited(2)
     for call in (waiting, job.join(1)):
@@ -224,7 +224,7 @@ def test_a_job_and_a_host_have_limits(ranks, monkeypatch):
     with pytest.raises(ValueError, match="131072"):
         Server(MAX_RANKS + 1)
     monkeypatch.setattr(roster, "MAX_LOCAL_RANKS", 2)
-    with pytest.raises(HorovodInternalError, match="b has 3 ranks. A host runs at most 2"):
+    with pytest.raises(HorovodInternalError, match=r"b has 3 ranks. A host runs at most 2"):
         ranks(4, hosts="abbb").join_all()
 
 

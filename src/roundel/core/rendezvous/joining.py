@@ -95,18 +95,15 @@ def _size_from_mpi(task: Task, timeout_s: float, environ: Mapping[str, str]) -> 
 
 def _under_another_launcher(request: Request) -> Membership:
     meeting = Meeting(request, one_host=request.task.local_size == request.size)
-    board = meeting.board()
-    has_mpi = _may_use_mpi(request) and not (meeting.one_host and board)
-    if not (board or has_mpi):
+    has_mpi = _may_use_mpi(request) and not (meeting.one_host and meeting.board)
+    if not (meeting.board or has_mpi):
         raise HorovodInternalError(
             f"init: this is rank {request.task.rank} of {request.size} under "
             f"{request.task.launcher}, whose variables don't say how to reach the others. "
-            + SHARING_ADVICE
+            f"To connect them, {SHARING_ADVICE}"
         )
-    with meeting.server() as server:
-        if has_mpi:
-            return over_mpi.attend(meeting, server, board)
-        return meeting.attend(board, lambda: False)
+    with meeting.serving(has_mpi):
+        return over_mpi.attend(meeting) if has_mpi else meeting.attend()
 
 
 def _may_use_mpi(request: Request) -> bool:
@@ -140,7 +137,7 @@ def _by_communicator(
         return client.join(request, ticket, "its launcher")
     if comm.size == 1:
         return client.alone(request)
-    meeting = Meeting(request, one_host)
-    with meeting.server():
+    meeting = Meeting(request, one_host, has_board=False)
+    with meeting.serving(has_mpi=True):
         over_mpi.share(meeting, comm, lambda: time.monotonic() >= request.deadline)
-        return meeting.attend(None, lambda: True)
+        return meeting.attend()

@@ -13,19 +13,17 @@ from typing import Any
 from roundel.core import mpi
 from roundel.core.errors import HorovodInternalError
 from roundel.core.rendezvous import network
-from roundel.core.rendezvous.boards import Board
-from roundel.core.rendezvous.client import GRACE_S
 from roundel.core.rendezvous.meeting import Meeting
 from roundel.core.rendezvous.membership import Membership
-from roundel.core.rendezvous.server import Server, come_back_s
 from roundel.core.rendezvous.ticket import MAX_TICKET_BYTES, Ticket
 
 _POLL_S = 0.002
+_LAST_CHANCE_S = 1.0  # For MPI to start, so that a failure can be an exception.
 
 _abandoned: list[object] = []  # MPI may yet write to the buffers of requests that we gave up on.
 
 
-def attend(meeting: Meeting, server: Server | None, board: Board | None) -> Membership:
+def attend(meeting: Meeting) -> Membership:
     """Passes the ticket through MPI and the board at once, and takes whichever delivers.
 
     MPI can't say who is missing, and its start has no time-out. So the meeting goes on in another
@@ -33,19 +31,19 @@ def attend(meeting: Meeting, server: Server | None, board: Board | None) -> Memb
     """
     request = meeting.request
     outcome: Future[Membership] = Future()
-    is_free, is_useless = threading.Event(), threading.Event()
+    is_free = threading.Event()
 
     def meet() -> None:
         try:
-            outcome.set_result(meeting.attend(board, lambda: not is_useless.is_set()))
+            outcome.set_result(meeting.attend())
             reason = "init: MPI did not start. Every host needs mpi4py and the same MPI library."
             patience_s = request.extended_deadline() - time.monotonic()
         except BaseException as error:
             outcome.set_exception(error)
-            reason, patience_s = str(error), GRACE_S / 5 + 2 * come_back_s(len(request.members))
-            if server:
-                server.fail(reason.removeprefix("init: "))
+            reason, patience_s = str(error), _LAST_CHANCE_S
         if not is_free.wait(min(patience_s, threading.TIMEOUT_MAX)):
+            if meeting.serves and meeting.board:
+                meeting.board.clear()
             _end_process(reason)
 
     threading.Thread(target=meet, name="roundel-meeting", daemon=True).start()
@@ -54,9 +52,7 @@ def attend(meeting: Meeting, server: Server | None, board: Board | None) -> Memb
             comm = _communicator(request.size, request.members)
         finally:
             is_free.set()
-        if comm is None:
-            is_useless.set()
-        else:
+        if comm is not None:
             share(meeting, comm, lambda: outcome.done() and outcome.exception() is not None)
             if request.members != tuple(range(request.size)):
                 comm.Free()

@@ -92,11 +92,13 @@ class Roster:
         size: int,
         hosts: Sequence[str],
         slots: Mapping[str, int],
+        advice: str,
         on_answer: Callable[[Claim], None],
     ) -> None:
         self.claims: dict[int, Claim] = {}
         self.departures: dict[int, Departure] = {}  # By rank, earliest first.
         self._size, self._hosts, self._slots, self._on_answer = size, hosts, slots, on_answer
+        self._advice = advice
         self._gatherings: dict[_Runs, _Gathering] = {}
         self._wanted: dict[int, set[_Gathering]] = {}  # By rank.
         self._lost: dict[int, str] = {}  # By rank: why it is no use to wait for it.
@@ -150,11 +152,8 @@ class Roster:
         if claim.answer is None:  # Otherwise its world formed just in time.
             gathering = self._gatherings[claim.runs]
             gathering.absentees = gathering.absentees or self._absentees(gathering)
-            self.refuse(
-                [claim],
-                f"{gathering.absentees} did not call init within {seconds:g} s. If ranks start "
-                "slowly, raise --start-timeout or ROUNDEL_START_TIMEOUT.",
-            )
+            reason = f"{gathering.absentees} did not call init within {seconds:g} s."
+            self.refuse([claim], f"{reason} {self._advice}")
 
     def exited(self, rank: int) -> None:
         self.departures.setdefault(rank, Departure(rank, abrupt=False))

@@ -30,6 +30,7 @@ class Server:
 
     It listens on `addresses` for ranks on other hosts. To say where a missing rank is, it takes
     the name of each rank's host in `hosts`, or else how many ranks each host has in `slots`.
+    `advice` ends that error.
     """
 
     def __init__(
@@ -38,11 +39,12 @@ class Server:
         addresses: Sequence[str] = (),
         hosts: Sequence[str] = (),
         slots: Mapping[str, int] | None = None,
+        advice: str = "If ranks start slowly, raise --start-timeout.",
     ) -> None:
         if not 1 <= size <= MAX_RANKS:
             raise ValueError(f"A job runs from 1 to {MAX_RANKS} ranks, not {size}.")
         self._size = size
-        self._roster = Roster(size, hosts, slots or {}, self._deliver)
+        self._roster = Roster(size, hosts, slots or {}, advice, self._deliver)
         self._callers: dict[Claim, Caller] = {}
         self._claims: dict[Caller, Claim] = {}
         self._held = 0
@@ -161,6 +163,7 @@ class Server:
         else:
             if earlier:
                 self._replace(earlier, claim)
+            self._told.discard(claim.rank)
             self._roster.add(claim)
         if overdue_s:
             self._roster.time_out(claim, overdue_s)
