@@ -98,6 +98,7 @@ VALUES = (
         "GLOO_TIMEOUT_SECONDS",
         "library_options.gloo_timeout_seconds",
         _AMOUNT,
+        "seconds that Gloo has to make its connections",
     ),
     Value("--num-nccl-streams", "NUM_NCCL_STREAMS", "library_options.num_nccl_streams", _COUNT),
     Value("--thread-affinity", "THREAD_AFFINITY", "library_options.thread_affinity", str),
@@ -133,7 +134,11 @@ SWITCHES = (
     _plain_switch("hierarchical-allgather", "params.hierarchical_allgather"),
     _plain_switch("torus-allreduce", "params.torus_allreduce"),
     _plain_switch("autotune", "autotune.enabled"),
-    _plain_switch("mpi-threads-disable", "library_options.mpi_threads_disable"),
+    _plain_switch(
+        "mpi-threads-disable",
+        "library_options.mpi_threads_disable",
+        "start MPI without support for threads",
+    ),
 )
 
 
