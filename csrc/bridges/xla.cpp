@@ -1,6 +1,7 @@
 #include "bridges/xla.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <list>
 #include <stdexcept>
@@ -36,6 +37,8 @@ constexpr std::pair<ffi::DataType, DType> kDTypes[] = {
     {ffi::DataType::kF64, DType::kFloat64},     {ffi::DataType::kC64, DType::kComplex64},
     {ffi::DataType::kC128, DType::kComplex128},
 };
+
+std::atomic<bool> uses_nccl{false};
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -210,6 +213,37 @@ Request read_request(Kind kind, const Attributes& attributes, const ffi::Buffers
   return request;
 }
 
+// Whether one call of NCCL for each tensor does what the engine would. It doesn't for 16-bit
+// floats, which the engine sums in float32, nor for the NaNs of Min and Max. Ranks whose operations
+// match get the same answer.
+bool suits_nccl(const Request& request, const std::vector<Buffer>& results) {
+  const auto place = world::place();
+  if (!place || request.process_set != 0 || !request.equal_shapes) return false;
+  const auto suits = [&](const Buffer& input, const Buffer& result) {
+    const bool is_float = input.dtype == DType::kFloat32 || input.dtype == DType::kFloat64;
+    const bool is_whole = input.dtype == DType::kInt32 || input.dtype == DType::kInt64;
+    const bool adds = request.prescale == 1 && request.postscale == 1 &&
+                      (request.op == ReduceOp::kSum ? is_float || is_whole
+                                                    : is_float && request.op == ReduceOp::kAverage);
+    const int64_t rows = input.rows();
+    // A result that was compiled for another size of job is refused in host memory.
+    switch (request.kind) {
+      case Kind::kAllreduce:
+        return adds && result == input;
+      case Kind::kReducescatter:
+        return adds && rows % place->size == 0 && result == input.with_rows(rows / place->size);
+      case Kind::kBroadcast:
+        return result == input;
+      case Kind::kAllgather:
+        return result == input.with_rows(rows * place->size);
+      default:
+        return false;
+    }
+  };
+  return !results.empty() && std::equal(request.inputs.begin(), request.inputs.end(),
+                                        results.begin(), results.end(), suits);
+}
+
 Status run(Request request, const std::vector<Buffer>& results) {
   const auto operation = std::make_shared<CompiledOperation>(results);
   operation->request = std::move(request);
@@ -257,6 +291,12 @@ Status execute(const ffi::CallFrame& frame, Staging& staging) {
   Request request = read_request(kind, attributes, frame.args);
   require(!moves_data(kind) || results.size() == request.inputs.size(),
           "Roundel's XLA call needs one result per tensor.");
+  if (staging.stream() && uses_nccl && suits_nccl(request, results)) {
+    request.route = Route::kStream;
+    request.token = reinterpret_cast<uintptr_t>(staging.stream());
+    request.on_device = true;
+    return run(std::move(request), results);
+  }
   request.on_device = staging.stream() && moves_data(kind) && attributes.whole("tells_device", 0);
   request.inputs = staging.read(request.inputs);
   const std::vector<Buffer> room = staging.room_for(results);
@@ -322,6 +362,8 @@ using namespace roundel;
 ffi::Error* roundel_xla_on_cpu(ffi::CallFrame* frame) { return handle(frame, nullptr); }
 ffi::Error* roundel_xla_on_cuda(ffi::CallFrame* frame) { return handle(frame, GpuDriver::cuda); }
 ffi::Error* roundel_xla_on_rocm(ffi::CallFrame* frame) { return handle(frame, GpuDriver::rocm); }
+
+void roundel_xla_use_nccl(bool is_on) { uses_nccl = is_on; }
 
 const char* roundel_xla_register(const ffi::Api* api, const char* target, const char* platform,
                                  ffi::Error* (*handler)(ffi::CallFrame*)) {

@@ -1,6 +1,6 @@
 // The XLA custom call that runs collective operations from compiled programs. It serves JAX and
 // TensorFlow's XlaCallModule, and blocks until its operation is done. On a GPU it copies through
-// host memory, on XLA's stream.
+// host memory, on XLA's stream, unless NCCL is in use and suits the operation.
 //
 // Target      "roundel", with api_version = 4 (typed FFI) and has_side_effect = true.
 // Operands    The tensors, then the ordering operand.
@@ -51,6 +51,9 @@ extern "C" {
 roundel::ffi::Error* roundel_xla_on_cpu(roundel::ffi::CallFrame* frame);
 roundel::ffi::Error* roundel_xla_on_cuda(roundel::ffi::CallFrame* frame);
 roundel::ffi::Error* roundel_xla_on_rocm(roundel::ffi::CallFrame* frame);
+
+// From now on, what suits NCCL goes to core/transports/nccl.py, with the stream as its token.
+void roundel_xla_use_nccl(bool is_on);
 
 // For TensorFlow, `api` is what the function _ZN3xla3ffi12GetXlaFfiApiEv of libtensorflow_cc.so.2
 // returns; it takes no arguments. Returns null, or a message that lasts until this thread's next
