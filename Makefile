@@ -10,6 +10,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP = .venv/bin/python -m pip install --quiet
 CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
+# tests/torch has jobs on pretend hosts, which try Gloo on the oldest PyTorch. There is no MPI there.
 OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras horovod_interface)
 
 .PHONY: demo test test-cluster test-install test-old test-all lab lint sanitize wheel docs

@@ -6,7 +6,6 @@ The exit status is 1 when a ratio is below its target. docs/performance.md expla
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -14,6 +13,8 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+
+from stopwatch import duration, medians, prepare_folder
 
 HERE = Path(__file__).parent
 RANKS = 2
@@ -35,18 +36,12 @@ def time_cases(launcher: list[str], script: Path, path: str) -> dict[str, float]
     """Runs one job, and returns the seconds that each of its cases takes."""
     environ = {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "counters").write_bytes(bytes(4096))
+        prepare_folder(Path(folder))
         command = [*launcher, str(script), folder]
         job = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=900)
         if job.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
-        ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(RANKS)]
-    # A call lasts until its slowest rank returns.
-    return {case: statistics.median(map(max, *(rank[case] for rank in ranks))) for case in ranks[0]}
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} µs" if seconds < 2e-3 else f"{seconds * 1e3:,.1f} ms"
+        return medians(Path(folder), RANKS)
 
 
 def main() -> int:
