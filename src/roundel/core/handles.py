@@ -2,17 +2,23 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, ClassVar
-
-from roundel._native import Operation
+from typing import Any, ClassVar, Protocol
 
 _numbers = itertools.count(1)
+
+
+class Pending(Protocol):
+    """An operation of the engine's, or a binding's wrapper of one."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None: ...
 
 
 class _Handle(int):
     """Takes its result with it, so that handles which nobody waits for don't add up."""
 
-    pending: ClassVar[dict[int, tuple[Operation, Callable[[], Any]]]] = {}
+    pending: ClassVar[dict[int, tuple[Pending, Callable[[], Any]]]] = {}
 
     is_copied = False
 
@@ -29,7 +35,7 @@ class _Handle(int):
         return int, (int(self),)
 
 
-def make_handle(operation: Operation, result: Callable[[], Any]) -> int:
+def make_handle(operation: Pending, result: Callable[[], Any]) -> int:
     """`synchronize` will call `result` once the operation has succeeded, and return its value."""
     number = next(_numbers)
     _Handle.pending[number] = operation, result

@@ -1,16 +1,18 @@
 """Starting operations on tensors, outside autograd and the compiler."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from roundel._native import Route
 from roundel.core.buffers import Buffer
+from roundel.core.handles import Pending
 from roundel.core.operations import Kind, Operation, start
 from roundel.core.process_set import ProcessSet, global_process_set, size_of
 from roundel.core.reduction import Average, Sum, check_sparse
-from roundel.torch import _compat
+from roundel.torch import _compat, _device_route
 from roundel.torch._tensors import (
     adopt,
     beside,
@@ -22,9 +24,12 @@ from roundel.torch._tensors import (
     write_back,
 )
 
+if TYPE_CHECKING:
+    from roundel.core.transports.torch_group.devices import Devices
+
 Splits = Tensor | Sequence[int] | None
 # The callable gives the results, once the operation has succeeded.
-Started = tuple[Operation, Callable[[], list[Tensor]]]
+Started = tuple[Pending, Callable[[], list[Tensor]]]
 
 
 class Call(NamedTuple):
@@ -46,9 +51,10 @@ def begin(
     call: Call, tensors: Sequence[Tensor], splits: Splits = None, *, wait: bool = False
 ) -> Started:
     """The results are new tensors. For an alltoall, the last of them is the received splits."""
+    if devices := _devices_for(call, tensors):
+        return _begin_on_device(devices, call, tensors, splits, wait)
     hosts = [readable(tensor) for tensor in tensors]
-    keeps_shapes = call.kind is Kind.ALLREDUCE or call.kind is Kind.BROADCAST
-    outputs = [torch.empty_like(host) for host in hosts] if keeps_shapes else []
+    outputs = _outputs_like(call, hosts)
     operation = _submit(
         call, tensors, _buffers(hosts, wait), _buffers(outputs, wait), _rows_to_send(splits), wait
     )
@@ -58,11 +64,7 @@ def begin(
             adopt(memory, shape, tensor.dtype)
             for (memory, shape), tensor in zip(operation.allocated(), tensors, strict=True)
         ]
-        delivered = list(map(beside, tensors, filled))
-        if call.kind is Kind.ALLTOALL:
-            received = torch.tensor(operation.received_splits, dtype=torch.int32, device="cpu")
-            delivered.append(beside(splits, received) if isinstance(splits, Tensor) else received)
-        return delivered
+        return list(map(beside, tensors, filled)) + _received_splits(call, operation, splits)
 
     return operation, results
 
@@ -72,16 +74,25 @@ def begin_in_place(call: Call, tensors: Sequence[Tensor], *, wait: bool = False)
 
     Autograd isn't told of the change: Horovod's scripts do this between forward and backward.
     """
-    hosts = list(map(writable, tensors))
-    if call.grouped and call.kind is Kind.ALLREDUCE:
-        hosts = _without_repeats(hosts)
-    buffers = _buffers(hosts, wait)
-    operation = _submit(call, tensors, buffers, buffers, None, wait)
+    operation: Pending
+    if devices := _devices_for(call, tensors):
+        staged = _device_route.writable_on(devices.home(tensors[0].device), tensors)
+        ticket, buffers = _device_route.issue(devices, staged, staged)
+        submitted = _submit(call, tensors, buffers, (), None, wait, ticket.token)
+        operation = _device_route.Queued(submitted, devices, ticket)
+        if wait:
+            operation.wait()
+    else:
+        staged = list(map(writable, tensors))
+        if call.grouped and call.kind is Kind.ALLREDUCE:
+            staged = _without_repeats(staged)
+        buffers = _buffers(staged, wait)
+        operation = _submit(call, tensors, buffers, buffers, None, wait)
 
     def results() -> list[Tensor]:
         for index, tensor in enumerate(tensors):
-            if hosts[index] is not tensor:
-                write_back(tensor, hosts[index])
+            if staged[index] is not tensor:
+                write_back(tensor, staged[index])
         return list(tensors)
 
     return operation, results
@@ -148,6 +159,48 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _devices_for(call: Call, tensors: Sequence[Tensor]) -> "Devices | None":
+    devices = _device_route.transport()
+    if devices is None:
+        return None
+    is_scaled = call.prescale_factor != 1 or call.postscale_factor != 1
+    is_taken = _device_route.can_take(devices, tensors, call.kind, call.op, is_scaled)
+    return devices if is_taken else None
+
+
+def _begin_on_device(
+    devices: "Devices", call: Call, tensors: Sequence[Tensor], splits: Splits, wait: bool
+) -> Started:
+    home = devices.home(tensors[0].device)
+    inputs = [_device_route.readable_on(home, tensor) for tensor in tensors]
+    outputs = _outputs_like(call, inputs)
+    ticket, buffers = _device_route.issue(devices, inputs, outputs)
+    operation = _submit(call, tensors, buffers, (), _rows_to_send(splits), wait, ticket.token)
+    queued = _device_route.Queued(operation, devices, ticket)
+    if wait:
+        queued.wait()
+
+    def results() -> list[Tensor]:
+        filled = zip(outputs or ticket.outputs, tensors, strict=True)
+        delivered = [output.to(tensor.device) for output, tensor in filled]
+        return delivered + _received_splits(call, operation, splits)
+
+    return queued, results
+
+
+def _outputs_like(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """None for the kinds whose results' shapes depend on the other ranks."""
+    keeps_shapes = call.kind is Kind.ALLREDUCE or call.kind is Kind.BROADCAST
+    return [torch.empty_like(tensor) for tensor in inputs] if keeps_shapes else []
+
+
+def _received_splits(call: Call, operation: Operation, splits: Splits) -> list[Tensor]:
+    if call.kind is not Kind.ALLTOALL:
+        return []
+    received = torch.tensor(operation.received_splits, dtype=torch.int32, device="cpu")
+    return [beside(splits, received) if isinstance(splits, Tensor) else received]
+
+
 def _sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)
 
@@ -187,6 +240,7 @@ def _submit(
     outputs: Sequence[Buffer],
     splits: Sequence[int] | None,
     wait: bool,
+    token: int = 0,
 ) -> Operation:
     kind, name, process_set, op, prescale, postscale, root, grouped, labels, sends_weights = call
     on_device = False
@@ -205,6 +259,8 @@ def _submit(
         numbers=splits,
         grouped=grouped,
         on_device=on_device,
+        route=Route.TORCH if token else Route.HOST,
+        token=token,
         sends_weights=sends_weights,
         labels=labels,
         wait=wait,

@@ -17,7 +17,8 @@ from roundel.core import lifecycle, world
 from roundel.core.compression import Compressor
 from roundel.core.errors import HorovodInternalError
 from roundel.core.gradients import Grouping
-from roundel.core.operations import Kind, Operation
+from roundel.core.handles import Pending
+from roundel.core.operations import Kind
 from roundel.core.process_set import has_peers
 from roundel.core.reduction import Max
 from roundel.torch._collectives import (
@@ -40,7 +41,7 @@ _owners: "weakref.WeakValueDictionary[int, GradientExchange]" = weakref.WeakValu
 # How many parameters with a hook have each name.
 _namesakes: Counter[str] = Counter()
 # The agreements that nobody has waited for, by process set and name.
-_unheard: dict[tuple[int | None, str], Operation] = {}
+_unheard: dict[tuple[int | None, str], Pending] = {}
 lifecycle.before_shutdown.append(_unheard.clear)
 
 

@@ -48,21 +48,25 @@ def readable(tensor: Tensor) -> Tensor:
 def writable(tensor: Tensor) -> Tensor:
     """Like `readable`. If the answer is a copy, `write_back` returns its values to the tensor."""
     host = readable(tensor)
-    return host if host.is_contiguous() or not _may_overlap(host) else host_copy(host)
+    return host if host.is_contiguous() or not may_overlap(host) else host_copy(host)
 
 
 def host_copy(tensor: Tensor) -> Tensor:
+    return copy_on("cpu", tensor)
+
+
+def copy_on(device: torch.device | str, tensor: Tensor) -> Tensor:
     _code(tensor.dtype)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
-def write_back(tensor: Tensor, host: Tensor) -> None:
+def write_back(tensor: Tensor, copy: Tensor) -> None:
     distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     with torch.inference_mode(tensor.is_inference()):
-        tensor.data[distinct].copy_(host[distinct])
-    if _may_overlap(tensor):
-        stored = host_copy(tensor)
-        if not ((stored == host) | (stored.isnan() & host.isnan())).all():
+        tensor.data[distinct].copy_(copy[distinct])
+    if may_overlap(tensor):
+        stored = copy_on(copy.device, tensor)
+        if not ((stored == copy) | (stored.isnan() & copy.isnan())).all():
             raise ValueError(
                 "The result doesn't fit in place: elements of this tensor share memory, and the "
                 "other ranks gave them different values. Use the out-of-place operation."
@@ -88,7 +92,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr() if is_direct else 0
 
 
-def _may_overlap(tensor: Tensor) -> bool:
+def may_overlap(tensor: Tensor) -> bool:
     extent = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < extent:

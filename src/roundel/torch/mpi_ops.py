@@ -16,7 +16,7 @@ from roundel.core.compression import Compressor
 from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, global_process_set
 from roundel.core.reduction import Average, resolve_op
-from roundel.torch import _compiled
+from roundel.torch import _compiled, _device_route
 from roundel.torch._collectives import Call, Splits, allreduce_at_once, begin_sparse, finish
 from roundel.torch._compat import is_compiling, outside_graphs
 from roundel.torch._dispatch import (
@@ -371,9 +371,16 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and waits until all have. Returns the last to join.
 
-    `device` is not needed: a joined rank makes no tensors.
+    `device` is the index of this rank's GPU. It matters only if the rank has exchanged no tensor
+    yet, and the default is the current one.
     """
-    return outside_graphs(operations.join)
+    return outside_graphs(_join, device)
+
+
+def _join(device: int) -> int:
+    if devices := _device_route.transport():
+        devices.expect_join(device)
+    return operations.join()
 
 
 def _first(results: list[Tensor]) -> Tensor:
