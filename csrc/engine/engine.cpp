@@ -208,8 +208,8 @@ void Engine::do_chores(int64_t now) {
   pump();
   if (has_work()) has_news_ = true;
   if (auto stall = reporter_.inspect(matcher_, now); stall && closed_.ok()) fail(*stall);
-  if (unmatched_.empty() && schedule_.empty()) return;
-  look_for_deaths(*segment_, config_, now - started_ns_);
+  // Also with nothing in flight: the script may be waiting for a device that waits for a peer.
+  if (closed_.ok() || !schedule_.empty()) look_for_deaths(*segment_, config_, now - started_ns_);
 }
 
 bool Engine::has_work() const {
