@@ -37,13 +37,16 @@ class Srun:
         command += ["--distribution=arbitrary", f"--nodelist={folder / 'hosts'}"]
         command += [f"--mpi={self.plugin}", "--cpu-bind=none", "--export=ALL", "--chdir=/"]
         command += ["--input=none", "--kill-on-bad-exit=0", "--wait=0", "--job-name=roundel"]
-        if self.overcommits:
+        # Without a request for tasks, a host may have more GPUs, and so ranks, than CPUs.
+        if self.overcommits or environ.get("SLURM_NTASKS", "1") == "1":
             command.append("--overcommit")
         if "SLURM_STEP_ID" in job.environ:  # Else it waits for the launcher's own step to end.
             command.append("--overlap")
         # Scripts choose a GPU by their local rank, so each must see all of its host's.
+        # --gpu-bind=none won't do: with it, Slurm 22.05 sets no CUDA_VISIBLE_DEVICES.
         if "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", ""):
-            command.append("--gpu-bind=none")
+            for name in ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"):
+                environ.pop(name, None)
         for name in list(environ):
             if _LAYOUT.fullmatch(name) or (self.overcommits and _PER_TASK.fullmatch(name)):
                 del environ[name]
