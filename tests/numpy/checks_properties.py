@@ -11,6 +11,11 @@ hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
 ROUNDS = int(os.environ.get("PROPERTY_ROUNDS", 12))
 CASES_PER_ROUND = 25
+DIGESTS = {}
+
+
+def my_rows(array, process_set=hvd.global_process_set):
+    return None if array is None else np.array_split(array, process_set.size())[process_set.rank()]
 
 
 class Case:
@@ -26,6 +31,7 @@ class Case:
         self.dtypes = [model.DTYPES[index] for index in self.rng.integers(17, size=count)]
         self.shapes = [model.random_shape(self.rng) for _ in self.dtypes]
         self.in_place, self.arguments, self.splits = False, {}, None
+        self.leeways = None
         kinds = ["allreduce", "allreduce", "allgather", "broadcast", "alltoall", "reducescatter"]
         self.kind = str(self.rng.choice(kinds))
         inputs, self.expected = getattr(self, self.kind)()
@@ -46,8 +52,9 @@ class Case:
 
     def reduce(self, ops):
         self.arguments = model.random_reduction(self.rng, self.dtypes, ops)
-        inputs = self.draw()
-        return inputs, [model.reduced(each, *self.arguments.values()) for each in inputs]
+        inputs, arguments = self.draw(), self.arguments.values()
+        self.leeways = [model.leeway(each, *arguments, ranks=self.members) for each in inputs]
+        return inputs, [model.reduced(each, *arguments) for each in inputs]
 
     def allreduce(self):
         self.in_place = self.rng.random() < 0.5
@@ -56,7 +63,8 @@ class Case:
     def reducescatter(self):
         self.shapes = [shape or (1,) for shape in self.shapes]
         inputs, sums = self.reduce([hvd.Sum, hvd.Average])
-        return inputs, [np.array_split(each, len(self.members))[self.me] for each in sums]
+        self.leeways = [my_rows(each, self.process_set) for each in self.leeways]
+        return inputs, [my_rows(each, self.process_set) for each in sums]
 
     def allgather(self):
         inputs = self.draw(ragged=True)
@@ -99,10 +107,13 @@ class Case:
             result, received_splits = result
             model.assert_same(received_splits, np.array(self.splits, np.int32), note=note)
         results = result if self.grouped else [result]
-        for got, expected, given, (view, whole) in zip(
-            results, self.expected, self.inputs, self.views, strict=True
+        if self.kind == "allreduce":
+            DIGESTS[self.name] = [model.digest(each) for each in results]
+        leeways = self.leeways or [None] * len(results)
+        for got, expected, within, given, (view, whole) in zip(
+            results, self.expected, leeways, self.inputs, self.views, strict=True
         ):
-            model.assert_same(got, expected, note=note)
+            model.assert_same(got, expected, note, within)
             assert (got is view) == self.in_place, note
             if not self.in_place:
                 model.assert_same(view, given, note=note)
@@ -114,6 +125,7 @@ def check_blocking_operations_match_numpy():
     for number in range(ROUNDS * CASES_PER_ROUND // 2):
         case = Case((1, SIZE, number), hvd.global_process_set)
         case.verify(case.call(""))
+    model.assert_ranks_agree(DIGESTS)
 
 
 def check_any_order_of_submission_in_overlapping_sets():
@@ -131,18 +143,23 @@ def check_any_order_of_submission_in_overlapping_sets():
         for index in own.permutation(len(handles)):
             case, handle = handles[index]
             case.verify(hvd.synchronize(handle))
+    model.assert_ranks_agree(DIGESTS)
     for process_set in added:
         hvd.remove_process_set(process_set)
 
 
 def check_messages_of_many_slots():
     rng = np.random.default_rng(3)
+    # Every rank holds all inputs, so a large job takes fewer rows.
+    rows = SIZE * min(1100, 1500 * ROUNDS // SIZE**2 + 1)
     for dtype in (np.dtype("f4"), model.NARROW[1]):
-        inputs = [model.random_array(rng, dtype, (SIZE * 1100, 613)) for _ in range(SIZE)]
+        inputs = [model.random_array(rng, dtype, (rows, 613)) for _ in range(SIZE)]
         mine, mean = inputs[RANK], model.reduced(inputs, hvd.Average)
-        model.assert_same(hvd.allreduce(mine), mean)
-        model.assert_same(hvd.allreduce_(np.asfortranarray(mine)), mean)
-        model.assert_same(hvd.reducescatter(mine), np.split(mean, SIZE)[RANK])
+        within = model.leeway(inputs, hvd.Average)
+        for got in (hvd.allreduce(mine), hvd.allreduce_(np.asfortranarray(mine))):
+            model.assert_same(got, mean, within=within)
+            model.assert_ranks_agree({"mean": model.digest(got)})
+        model.assert_same(hvd.reducescatter(mine), my_rows(mean), within=my_rows(within))
         model.assert_same(hvd.allgather(mine), np.concatenate(inputs))
         model.assert_same(hvd.broadcast(mine, SIZE - 1), inputs[-1])
         shares = [np.split(each, SIZE)[RANK] for each in inputs]
@@ -150,12 +167,16 @@ def check_messages_of_many_slots():
 
 
 def check_joined_ranks_add_nothing():
-    rng = np.random.default_rng(4)
-    for step in range(RANK + 1):
+    """The ranks join in their order, and so whole hosts do."""
+    rng, digests = np.random.default_rng(4), {}
+    for first in range(0, RANK + 1, 1 + SIZE // 6):
         for op in model.UFUNCS:
             for length in (3, 70_000):
-                inputs = [rng.normal(size=length) for _ in range(SIZE)]
-                expected = model.reduced(inputs[step:], op, size=SIZE)
-                model.assert_same(hvd.allreduce(inputs[RANK], op=op), expected)
+                inputs = [rng.normal(size=length) for _ in range(first, SIZE)]
+                got = hvd.allreduce(inputs[RANK - first], op=op)
+                within = model.leeway(inputs, op, size=SIZE)
+                model.assert_same(got, model.reduced(inputs, op, size=SIZE), within=within)
+                digests[first, op, length] = model.digest(got)
     assert hvd.join() in range(SIZE)
+    model.assert_ranks_agree(digests)
     assert hvd.allreduce(1, op=hvd.Sum) == SIZE

@@ -12,12 +12,23 @@ import numpy_model as model
 import pytest
 
 import roundel.numpy as hvd
+from roundel.core import world
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
 LAST = SIZE - 1
 IS_LAST = RANK == LAST
-OTHERS = "Rank 0" if SIZE == 2 else f"Ranks 0-{SIZE - 2}"
+
+
+def where(ranks):
+    """In a job on several hosts, an error names the host of ranks that share one."""
+    membership = world.require().membership
+    first, *more = {membership.hosts[membership.host_of[rank]] for rank in ranks}
+    return "" if more or len(membership.hosts) == 1 else f" ({first})"
+
+
+OTHERS = ("Rank 0" if SIZE == 2 else f"Ranks 0-{SIZE - 2}") + where(range(LAST))
+THE_LAST = f"rank {LAST}{where([LAST])}"
 
 
 def refused(error, text, function, *arguments, **options):
@@ -43,7 +54,7 @@ def check_a_mismatch_names_the_tensor_the_ranks_and_both_values():
     for kind, what, arrays, options, most, last in cases:
         refused(
             hvd.HorovodInternalError,
-            f'{kind} "fc1": Mismatched {what}. {OTHERS} sent {most}; rank {LAST} sent {last}.',
+            f'{kind} "fc1": Mismatched {what}. {OTHERS} sent {most}; {THE_LAST} sent {last}.',
             getattr(hvd, kind),
             arrays[IS_LAST],
             name="fc1",

@@ -1,11 +1,13 @@
 """What each operation should give, in plain NumPy, and random inputs to try it on."""
 
 import functools
+import hashlib
 
 import ml_dtypes
 import numpy as np
 
 import roundel.numpy as hvd
+from roundel.core import world
 
 NARROW = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 DTYPES = NARROW + [np.dtype(code) for code in "?bBhHiIqQfdgFDG"]
@@ -89,6 +91,24 @@ def reduced(arrays, op, prescale=1, postscale=1, size=None):
         return np.asarray(scaled(np.asarray(total), postscale / divisor)).astype(arrays[0].dtype)
 
 
+def leeway(arrays, op, prescale=1, postscale=1, size=None, ranks=None):
+    """How far a result may be from `reduced`, or None if it must be equal.
+
+    Between hosts, floats are not combined in rank order, and 16-bit ones are rounded once more.
+    """
+    dtype, host_of = arrays[0].dtype, world.require().membership.host_of
+    hosts = {host_of[rank] for rank in ranks or range(len(host_of))}
+    if len(hosts) == 1 or dtype.kind in "biu" or op in (hvd.Min, hvd.Max):
+        return None
+    magnitudes = [np.abs(widened(each)) for each in arrays]
+    magnitude = reduced(magnitudes, op, abs(prescale), abs(postscale), size)
+    own, wide = ml_dtypes.finfo(dtype), np.finfo(magnitude.dtype)
+    relative = (len(arrays) + 2) * wide.eps + (2 * float(own.eps) if dtype in NARROW else 0)
+    if op == hvd.Product:
+        relative *= len(hosts)
+    return magnitude * relative + 3 * len(hosts) * magnitude.dtype.type(own.smallest_subnormal)
+
+
 def random_reduction(rng, dtypes, ops):
     """Keyword arguments that are valid for all of the dtypes."""
     kinds = {dtype.kind for dtype in dtypes}
@@ -109,6 +129,26 @@ def adasum(arrays):
     return sum(x * (1 - np.vdot(a, b) / (2 * np.vdot(x, x))) for x in (a, b) if x.any())
 
 
-def assert_same(got, expected, note=""):
+def assert_same(got, expected, note="", within=None):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), note
-    assert np.array_equal(got, expected), f"{note}\n{got}\n{expected}"
+    same = got == expected
+    if within is not None:
+        with np.errstate(invalid="ignore"):
+            same |= np.abs(widened(got) - widened(expected)) <= within
+    assert np.all(same), f"{note}\n{got}\n{expected}"
+
+
+def digest(array):
+    """A long double has bytes of padding, which may hold anything."""
+    parts = [array]
+    if array.dtype.char in "gG":
+        high = array.astype({"g": "d", "G": "D"}[array.dtype.char])
+        parts = [high, (array - high).astype(high.dtype)]
+    return hashlib.sha1(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+def assert_ranks_agree(digests):
+    """A collective. Ranks that have a result by one name must have the same bits."""
+    for rank, theirs in enumerate(hvd.allgather_object(digests)):
+        different = [name for name in digests if theirs.get(name, digests[name]) != digests[name]]
+        assert not different, f"rank {rank} has other bits in {different}"

@@ -13,14 +13,13 @@ from typing import Any
 from roundel.core import mpi
 from roundel.core.errors import HorovodInternalError
 from roundel.core.rendezvous import Membership
-from roundel.core.rendezvous.ranks import name_ranks
+from roundel.core.rendezvous.ranks import name_ranks, name_some
 from roundel.core.settings import Settings
 from roundel.core.sharing import share
 from roundel.core.transports import torch_group
 
 SHARED_MEMORY = "shared memory"
 TITLES = {"mpi": "MPI", "gloo": "Gloo"}  # In the order of preference.
-_MOST_NAMED_HOSTS = 8
 
 
 def for_launcher(environ: Mapping[str, str]) -> str:
@@ -107,9 +106,8 @@ def _complaints(membership: Membership, name: str, mine: str | None) -> list[str
 
 
 def _name_hosts(membership: Membership, ranks: Sequence[int]) -> str:
-    names = [membership.hosts[index] for index in sorted({membership.host_of[r] for r in ranks})]
-    more = len(names) - _MOST_NAMED_HOSTS
-    return ", ".join(names[:_MOST_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
+    indices = sorted({membership.host_of[rank] for rank in ranks})
+    return name_some([membership.hosts[index] for index in indices])
 
 
 def _no_starter(environ: Mapping[str, str]) -> str | None:
