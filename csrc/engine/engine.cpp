@@ -223,6 +223,8 @@ void Engine::fail(const std::string& reason) {
 
 std::optional<std::string> Engine::failure() const {
   if (is_inherited()) return "this process was forked from a rank.";
+  // A device may be waiting for a peer while the engine is idle, and so isn't looking.
+  look_for_deaths(*segment_, config_, 0);
   return segment_->failed() ? std::optional(segment_->failure()) : std::nullopt;
 }
 
