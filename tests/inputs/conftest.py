@@ -22,6 +22,7 @@ def dns(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "Here.lab")
     monkeypatch.setattr(names, "own_addresses", lambda _: ["203.0.113.5"])
     monkeypatch.setattr(names, "_resolver", names.Resolver())
+    monkeypatch.setattr(names, "_PATIENCE_S", 60)
     return table
 
 

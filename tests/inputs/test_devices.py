@@ -230,6 +230,13 @@ if rank:
     jobs.succeeded(jobs.script(3, pretend_gpus + code, env={"CUDA_VISIBLE_DEVICES": "4,5,6"}))
 
 
+SHOW_GPU = """
+import os, roundel
+gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+print(os.environ["SLURMD_NODENAME"] + ":" + gpus[roundel.device()])
+"""
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("request_", "expected"),
@@ -242,10 +249,19 @@ if rank:
     ],
 )
 def test_each_task_of_real_slurm_finds_its_gpu(lab, pretend_gpus, request_, expected):
-    code = """
-import os, roundel
-gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
-print(os.environ["SLURMD_NODENAME"] + ":" + gpus[roundel.device()])
-"""
-    result = lab.run(["srun", *request_.split(), sys.executable, "-c", pretend_gpus + code])
+    result = lab.run(["srun", *request_.split(), sys.executable, "-c", pretend_gpus + SHOW_GPU])
+    assert sorted(result.stdout.split()) == expected.split(), result.stderr
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        ("-w n[1-2] --gpus=6", "n1:0 n1:1 n1:2 n1:3 n2:0 n2:1"),
+        ("-w n[2-3] -n4 --gpus-per-task=1", "n2:0 n2:1 n3:0 n3:1"),
+    ],
+)
+def test_without_flags_each_allocated_gpu_gets_a_rank(lab, pretend_gpus, request_, expected):
+    launcher = [sys.executable, "-m", "roundel", "run", "--no-prefix", sys.executable]
+    result = lab.run(["salloc", *request_.split(), *launcher, "-c", pretend_gpus + SHOW_GPU])
     assert sorted(result.stdout.split()) == expected.split(), result.stderr

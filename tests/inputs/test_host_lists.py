@@ -169,9 +169,8 @@ def test_this_host(dns):
     assert not any(map(is_this_host, ["here.elsewhere", "192.0.2.1", "unknown", "a" * 70]))
 
 
-def test_names_are_looked_up_side_by_side_and_once(dns, monkeypatch):
+def test_names_are_looked_up_side_by_side_and_once(dns):
     together, asked = threading.Barrier(32, timeout=30), []
-    monkeypatch.setattr(names, "_PATIENCE_S", 60)
 
     def answer(name):
         asked.append(name)
