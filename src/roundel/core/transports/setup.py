@@ -1,7 +1,5 @@
 """Connects the transports that a world needs, and says which they are."""
 
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from roundel._native import Route
@@ -37,17 +35,23 @@ class Transports:
             self._carry(mpi_transport.connect(membership, settings, comm))
         elif job.transport == "gloo":
             self._carry(torch_group.connect(membership, settings))
-        uses = self._host_uses()
-        for route, module, use in self._common_offers():
-            if (transport := module.connect_devices(membership, settings)) is not None:
+        uses, is_notable = self._host_uses(), self._carrier is not None
+        for route, (module, tensors) in _DEVICE_ROUTES.items():
+            offer = module.offer(membership, settings)
+            is_common = len(share(f"offer for {route.name}", offer)) == 1
+            if is_common and not offer:
+                continue
+            transport = module.connect_devices(membership, settings) if is_common else None
+            if transport is not None:
                 self._between_devices[route] = transport
                 if self._carrier is None:
                     self._carry(None)
                 job.routes.add(route)
-                uses.append(use)
+            uses.append(f"{offer.upper() if transport else 'host memory'} for {tensors}")
+            is_notable = True
         if membership.rank == 0:
             size = f"{_count(membership.size, 'rank')} on {_count(len(membership.hosts), 'host')}"
-            log(settings, f"{size}: {', '.join(uses)}", "WARNING" if self._carrier else "INFO")
+            log(settings, f"{size}: {', '.join(uses)}", "WARNING" if is_notable else "INFO")
 
     def close(self) -> None:
         """Call it after the engine's `shutdown`."""
@@ -57,12 +61,6 @@ class Transports:
     def _carry(self, between_hosts: HostTransport | None) -> None:
         who = f"rank {self._job.membership.rank} ({self._job.membership.host})"
         self._carrier = Carrier(self._job.engine, who, between_hosts, self._between_devices)
-
-    def _common_offers(self) -> Iterator[tuple[Route, ModuleType, str]]:
-        for route, (module, tensors) in _DEVICE_ROUTES.items():
-            offer = module.offer(self._job.membership, self._job.settings)
-            if len(share(f"offer for {route.name}", offer)) == 1 and offer:
-                yield route, module, f"{offer.upper()} for {tensors}"
 
     def _host_uses(self) -> list[str]:
         if self._job.transport == choice.SHARED_MEMORY:
