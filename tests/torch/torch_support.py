@@ -3,12 +3,16 @@
 import contextlib
 import copy
 import functools
+import importlib
+import os
 
 import torch
 from torch import nn
 
 import roundel.torch as hvd
 
+if os.environ.get("TEST_PRETEND_GPU"):
+    importlib.import_module("pretend_gpu")
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
 RANKS = range(SIZE)

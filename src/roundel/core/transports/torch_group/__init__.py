@@ -43,7 +43,7 @@ def connect(membership: Membership, settings: Settings) -> HostTransport:
 
 def offer(membership: Membership, settings: Settings) -> str | None:
     """Starts no driver, as scripts often set CUDA_VISIBLE_DEVICES or fork after `init`."""
-    if settings.device_operations == "host" or sys.modules.get("torch") is None:
+    if settings.device_operations == "host" or "roundel.torch" not in sys.modules:
         return None
     from roundel.core.transports.torch_group import _compat
 

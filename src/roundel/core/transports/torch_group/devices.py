@@ -10,7 +10,6 @@ import json
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from roundel._native import DeviceBatch
 from roundel.cluster.devices import visible_devices
 from roundel.core import world
 from roundel.core.device import device as assigned_index
+from roundel.core.log import log
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 from roundel.core.sharing import share
@@ -78,7 +78,7 @@ class Devices:
         self._accelerator = accelerator
         self._runtime = accelerator.runtime
         self._membership = membership
-        self._drain_timeout_s = settings.start_timeout_s
+        self._settings = settings
         self._engine = world.require().engine
         self._tokens = itertools.count(1)
         self._tickets: weakref.WeakValueDictionary[int, Ticket] = weakref.WeakValueDictionary()
@@ -149,7 +149,7 @@ class Devices:
         self._watcher.join()
         try:
             failed = failed or not self._drain()
-        except RuntimeError:  # The device is in error, or this is a forked child.
+        except RuntimeError:  # The device is in error.
             failed = True
         self._links.close(failed)
 
@@ -190,11 +190,10 @@ class Devices:
             backend = _compat.make_device_backend(self._accelerator, store, index, ranks)
             return Link(backend, self._home, index, len(ranks))
         if index == 0:
-            warnings.warn(
-                "Several ranks use the same device, so their tensors go through host memory. "
+            log(
+                self._settings,
+                "several ranks use the same device, so their tensors go through host memory. "
                 "Call hvd.use_device() after hvd.init() to give each rank its own.",
-                RuntimeWarning,
-                stacklevel=1,
             )
         return form_gloo(notes, index, len(ranks), address)
 
@@ -212,9 +211,9 @@ class Devices:
 
     def _drain(self) -> bool:
         """Whether the queued work came to its end. The other ranks need this rank's part in it."""
-        started = time.monotonic()
+        started, limit_s = time.monotonic(), self._settings.start_timeout_s
         while self._in_flight and not self._in_flight[-1].query():
-            if self._engine.failure() or 0 < self._drain_timeout_s < time.monotonic() - started:
+            if self._engine.failure() or 0 < limit_s < time.monotonic() - started:
                 return False
             time.sleep(_DRAIN_POLL_S)
         return True

@@ -49,7 +49,6 @@ class Links:
         form: Callable[[Notes, tuple[int, ...]], Link],
     ) -> None:
         self._form = form
-        self._pid = os.getpid()
         self._timeout_s = settings.gloo_timeout_s
         self._links: dict[tuple[int, ...], Link] = {}
         self._forming: Notes | None = None
@@ -83,8 +82,6 @@ class Links:
         _abort_all([link.backend for link in list(self._links.values())])
 
     def close(self, failed: bool) -> None:
-        if os.getpid() != self._pid:
-            return
         if failed:
             self.abort()
         self._relay.close()
