@@ -184,7 +184,7 @@ def check_rounding():
             top = np.full(length, 60000, dtype)
             model.assert_same(hvd.allreduce(top), top)
     assert hvd.allreduce(np.int32(-2 * SIZE + 1 if RANK == 0 else 0)) == -1
-    assert hvd.allreduce(np.int64(2**60 + 1), op=hvd.Sum) == SIZE * (2**60 + 1)
+    assert hvd.allreduce(np.int64(2**58 + 1), op=hvd.Sum) == SIZE * (2**58 + 1)
     for op in (hvd.Min, hvd.Max):
         assert np.isnan(hvd.allreduce(np.where(np.arange(SIZE) == RANK, np.nan, 1), op=op)).all()
 
@@ -265,7 +265,8 @@ def check_process_sets_come_and_go():
 def check_objects():
     assert hvd.broadcast_object((lambda: RANK + 40) if IS_LAST else None, LAST)() == LAST + 40
     assert hvd.broadcast_object(None if RANK == 0 else "ignored") is None
-    assert hvd.allgather_object("x" * 10**RANK) == ["x" * 10**rank for rank in range(SIZE)]
+    texts = ["x" * 10 ** (rank % 6) for rank in range(SIZE)]
+    assert hvd.allgather_object(texts[RANK]) == texts
 
 
 def check_an_object_that_cannot_be_pickled_fails_on_every_rank():

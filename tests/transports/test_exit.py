@@ -85,12 +85,17 @@ KILLED = """
 """
 
 
-@pytest.mark.parametrize("transport", PLUGINS)
+@pytest.mark.parametrize("transport", ["mpich", "gloo"])
 def test_a_rank_killed_in_a_transfer_fails_all_others(lab, transport):
     job = srun(lab, transport, KILLED)
     told = [line for line in job.stdout.splitlines() if line.startswith("told: ")]
     assert job.returncode != 0 and len(told) == 3, job.stdout + job.stderr
     assert all("rank 3" in line.lower() for line in told), told
+
+
+def test_with_open_mpi_it_ends_the_whole_step(lab):
+    job = srun(lab, "openmpi", KILLED)
+    assert job.returncode != 0 and "task 3: Alarm clock" in job.stderr
 
 
 @pytest.mark.slow

@@ -133,6 +133,20 @@ def test_mpich_starts_under_hydra_although_an_outer_srun_offers_pmix():
     assert "MPICH between hosts" in jobs.succeeded(job).stderr
 
 
+@pytest.mark.slow
+def test_a_smaller_world_never_waits_for_ever_for_the_others_to_start_mpi():
+    source = """
+        import os, time
+        if os.environ["HOROVOD_RANK"] == "2":
+            time.sleep(100)
+        os.environ["HOROVOD_START_TIMEOUT"] = "5"
+        hvd.init([0, 1])
+    """
+    source = "import roundel.numpy as hvd" + textwrap.dedent(source)
+    job = jobs.script(3, source, flags=["--mpi"], mpi="mpich", timeout=60)
+    assert job.returncode != 0 and "so MPI did not start" in job.stderr
+
+
 def test_threads_can_be_disabled():
     source = """
         hvd.init()

@@ -13,6 +13,7 @@ from typing import Any
 from roundel.core import mpi
 from roundel.core.errors import HorovodInternalError
 from roundel.core.rendezvous import Membership
+from roundel.core.rendezvous.over_mpi import start_within
 from roundel.core.rendezvous.ranks import name_ranks, name_some
 from roundel.core.settings import Settings
 from roundel.core.sharing import share
@@ -43,7 +44,7 @@ def for_world(membership: Membership, settings: Settings, comm: Any) -> str:
     if len(membership.hosts) == 1:
         is_wanted = asked == "mpi" or mpi.is_left_to_us()
         if _all(is_wanted and not _start_obstacle(membership, comm, asked), "starts MPI"):
-            mpi.start()
+            start_within(settings.start_timeout_s)
         return SHARED_MEMORY
     reasons = {}
     for name in [asked] if asked else TITLES:
@@ -76,7 +77,7 @@ def _try_mpi(membership: Membership, settings: Settings, comm: Any, asked: str |
     obstacle = mpi.missing() or _start_obstacle(membership, comm, asked)
     if complaints := _complaints(membership, "MPI can start", obstacle):
         return complaints
-    mpi.start()
+    start_within(settings.start_timeout_s)
     obstacle = _start_obstacle(membership, comm, asked) or mpi.thread_obstacle(settings)
     return _complaints(membership, "MPI has started", obstacle)
 
