@@ -135,13 +135,12 @@ class Store:
 
     def look(self) -> Ticket | None:
         with self._explained():
-            is_posted = self._store.check([self._key])
-            return Ticket.decode(self._store.get(self._key)) if is_posted else None
+            # It gives the value without waiting for one. PyTorch 2.1 has no other call that does.
+            return Ticket.decode(self._store.compare_set(self._key, "", ""))
 
     def clear(self) -> None:
-        # Deleting it would stall a rank between `check` and `get`.
         with contextlib.suppress(RuntimeError):
-            self._store.set(self._key, b"")
+            self._store.delete_key(self._key)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

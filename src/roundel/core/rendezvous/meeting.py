@@ -1,9 +1,9 @@
 """Forms a world without Roundel's launcher: its first rank runs the server during `init`."""
 
+import atexit
 import contextlib
 import hashlib
 import os
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -57,7 +57,7 @@ class Meeting:
         if not task.job:
             return None
         if self.one_host:
-            return Files([Path("/dev/shm"), Path(tempfile.gettempdir())], key)
+            return Files([Path("/dev/shm"), Path("/tmp")], key)
         if task.launcher == "torchrun":
             return Store(environ, task.rank, key, self.request.deadline)
         folders = [Path(environ["HOME"])] if environ.get("HOME") else []
@@ -88,7 +88,13 @@ class Meeting:
 
     def attend(self) -> Membership:
         """Call it within `serving`."""
-        membership = self._host(self._server) if self._server else self._visit()
+        try:
+            membership = self._host(self._server) if self._server else self._visit()
+        except HorovodInternalError:
+            if isinstance(self.board, Files) and time.monotonic() >= self.request.deadline:
+                # Once this rank exits, the launcher may kill the first before it can clean up.
+                atexit.register(self.board.clear)
+            raise
         _generations[self._world] += 1
         return membership
 

@@ -42,7 +42,7 @@ def attend(meeting: Meeting) -> Membership:
             outcome.set_exception(error)
             reason, patience_s = str(error), _LAST_CHANCE_S
         if not is_free.wait(min(patience_s, threading.TIMEOUT_MAX)):
-            if meeting.serves and meeting.board:
+            if meeting.board:
                 meeting.board.clear()
             _end_process(reason)
 
