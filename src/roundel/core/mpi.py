@@ -5,6 +5,7 @@ undone. So the library is examined first, without importing `mpi4py.MPI`, which 
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -17,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from roundel.core.settings import Settings
+from roundel.core.settings import Settings, Variables
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -249,7 +250,14 @@ def _finish() -> None:
     if MPI is None or _is_forked_child:
         return
     error = _uncaught_exception()
-    if (error or _job_failed) and MPI.COMM_WORLD.size > 1:
+    if (error or _job_failed) and Variables().text("RENDEZVOUS"):
+        # Our launcher ends the others. MPI_Abort would have its agents killed before they report.
+        if not (error and _started_here):  # Else the status is 1 anyway, and nothing finalizes.
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            os._exit(1)
+    elif (error or _job_failed) and MPI.COMM_WORLD.size > 1:
         # Merely leaving would strand the ranks that wait in MPI_Finalize, for srun lets them live.
         importlib.import_module("mpi4py.run").set_abort_status(error or 1)
         time.sleep(_ABORT_GRACE_S)
