@@ -47,6 +47,7 @@ def route(job: Job, wishes: Wishes) -> Job:
     inherited = dict(job.environ)
     if wishes.interfaces:
         set_variable(inherited, "GLOO_IFACE", ",".join(wishes.interfaces))
+        inherited.pop("OMPI_MCA_btl_tcp_if_exclude", None)  # Open MPI refuses to have both lists.
     job = replace(job, environ=inherited | _network_variables(wishes))
     environ = job.full_environ
     # A rank that starts a job of its own has neither its launcher's choice nor its allocation.
@@ -90,7 +91,6 @@ def _network_variables(wishes: Wishes) -> dict[str, str]:
     variables = dict(_TCP_ONLY) if wishes.tcp else {}
     if names := ",".join(wishes.interfaces):
         variables |= {"NCCL_SOCKET_IFNAME": names, "OMPI_MCA_btl_tcp_if_include": names}
-        variables |= {"OMPI_MCA_btl_tcp_if_exclude": ""}  # Open MPI refuses to have both.
         if wishes.tcp:
             variables |= {"UCX_NET_DEVICES": names, "FI_TCP_IFACE": wishes.interfaces[0]}
     return variables

@@ -8,6 +8,7 @@ import shlex
 import socket
 import subprocess
 import tempfile
+from collections import deque
 from pathlib import Path
 
 from roundel.core.rendezvous import network
@@ -25,7 +26,7 @@ from roundel.launch.ssh import Logins
 from roundel.launch.starter import Exit, Finished, Notify
 
 _EXIT_WAIT_S = 5.0
-_TAIL_CHARACTERS = 8192
+_TAIL_LINES, _LONGEST_LINE = 40, 8192
 # What srun says of `--cpu-bind=none`, and Open MPI of a race that does no harm.
 _IDLE_TALK = re.compile(r"lacks support for cpu binding|Warning: setpgid")
 _FOR_SSH = ("SSH_AUTH_SOCK", "KRB5CCNAME")  # Not for ranks, but mpiexec may need them to log in.
@@ -45,7 +46,8 @@ class TaskStarter(AgentStarter):
         self._status: int | None = None
         self._exited = asyncio.Event()
         self._pipe: int | None = None
-        self._said = self._unfinished_line = ""
+        self._said: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._unfinished_line = ""
 
     async def _start_agents(self) -> None:
         job, program = self._job, self._program
@@ -95,9 +97,8 @@ class TaskStarter(AgentStarter):
             text = os.read(self._pipe, CHUNK_BYTES).decode(errors="replace")
             if not text:
                 self._loop.remove_reader(self._pipe)
-            self._said = (self._said + text)[-_TAIL_CHARACTERS:]
             *lines, rest = (self._unfinished_line + text).split("\n")
-            self._unfinished_line = rest[-_TAIL_CHARACTERS:]
+            self._unfinished_line = rest[-_LONGEST_LINE:]
             for line in lines:
                 self._on_line(line)
 
@@ -105,8 +106,10 @@ class TaskStarter(AgentStarter):
         if problem := bootstrap.read_problem(line):
             self._fail(lambda: problem)
             self._stopping = True  # The rest is the program's account of the same.
-        elif line.strip() and not self._stopping and not _IDLE_TALK.search(line):
-            self._output.say(line)
+        elif line.strip() and not _IDLE_TALK.search(line):
+            self._said.append(line)
+            if not self._stopping:
+                self._output.say(line)
 
     def _on_news(self, news: Exit | Finished) -> None:
         if isinstance(news, Exit):
@@ -121,8 +124,11 @@ class TaskStarter(AgentStarter):
             self._fail(lambda: HostError(what + self._remarks()))
 
     def _remarks(self) -> str:
-        status = f" {self._program.name} exited with status {self._status}." if self._status else ""
-        return status + bootstrap.last_words(self._program.name, self._said)
+        name = self._program.name
+        status = f" {name} exited with status {self._status}." if self._status else ""
+        if status and self._has_started:
+            status += " It ends all ranks if one calls MPI_Abort, or if it is told to."
+        return status + bootstrap.last_words(name, "\n".join(self._said))
 
     def _explain_silence(self) -> HostError:
         if self._logins.under_way:
