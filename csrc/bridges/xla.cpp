@@ -291,13 +291,12 @@ Status execute(const ffi::CallFrame& frame, Staging& staging) {
   Request request = read_request(kind, attributes, frame.args);
   require(!moves_data(kind) || results.size() == request.inputs.size(),
           "Roundel's XLA call needs one result per tensor.");
+  request.on_device = staging.stream() && moves_data(kind) && attributes.whole("tells_device", 0);
   if (staging.stream() && uses_nccl && suits_nccl(request, results)) {
     request.route = Route::kStream;
     request.token = reinterpret_cast<uintptr_t>(staging.stream());
-    request.on_device = true;
     return run(std::move(request), results);
   }
-  request.on_device = staging.stream() && moves_data(kind) && attributes.whole("tells_device", 0);
   request.inputs = staging.read(request.inputs);
   const std::vector<Buffer> room = staging.room_for(results);
   const Status status = run(std::move(request), room);

@@ -88,6 +88,14 @@ def check_each_platform_takes_its_way():
         lowered("oneapi")
 
 
+def check_the_test_stays_off_the_other_ranks_gpus():
+    gpus = [mock.Mock() for _ in range(3)]
+    with mock.patch("jax.local_devices", return_value=gpus):
+        assert _device.likeliest("cuda") is gpus[0]
+        with mock.patch("jax.live_arrays", return_value=[mock.Mock(devices=lambda: {gpus[2]})]):
+            assert _device.likeliest("cuda") is gpus[2]
+
+
 def check_use_device():
     cpus = jax.devices("cpu")
     rd.use_device()

@@ -18,3 +18,12 @@ test_check_flag_and_clustering = jobs.checks(
     flags=["--check"],
     env={"TF_XLA_FLAGS": "--tf_xla_cpu_global_jit"},
 )
+test_nccl = pytest.mark.newest(
+    jobs.checks(
+        __file__,
+        "checks_nccl.py",
+        sizes=[],
+        slow_sizes=[2],
+        env={"ROUNDEL_DEVICE_OPERATIONS": "nccl"},
+    )
+)

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from roundel.core import xla
-from roundel.jax import _compat
+from roundel.jax import _compat, _device
 
 # JAX keeps a GPU's handler until it starts that back end, if it ever does.
 for _platform, _handler in xla.HANDLERS.items():
@@ -59,15 +59,9 @@ def bridge_works(platform: str) -> bool:
         call = jax.ffi.ffi_call(xla.TARGET, types, has_side_effect=True)
         return call(array.T, token, kind="echo")[0]
 
-    default = jax.config.jax_default_device
-
     def attempt() -> bool:
-        # Not on another GPU, where JAX would take most of the memory.
-        device = (
-            default if isinstance(default, jax.Device) else jax.local_devices(backend=platform)[0]
-        )
-        sent = jax.device_put(xla.SAMPLE, device)
-        return np.array_equal(jax.jit(echo)(sent), xla.SAMPLE.T)
+        sent = jax.device_put(xla.SAMPLE, _device.likeliest(platform))
+        return np.array_equal(jax.device_get(jax.jit(echo)(sent)), xla.SAMPLE.T)
 
     try:
         # Another thread is outside whatever this one is tracing.
