@@ -181,3 +181,22 @@ def test_the_docs_name_every_flag():
     groups = list(run.REFUSED)
     groups += [each.flag for each in tuning.VALUES] + [each.on for each in tuning.SWITCHES]
     assert [flags for flags in groups if not any(f"`{f}" in page for f in flags.split())] == []
+
+
+def test_the_file_chooses_mpi_and_a_failure_has_mpiexecs_status(launcher, tmp_path):
+    (tmp_path / "job.yaml").write_text("controller: mpi\nparams:\n  cycle_time_ms: 3\n")
+    code = """
+        MPI = __import__("mpi4py.MPI").MPI
+        print(MPI.COMM_WORLD.size, os.environ["HOROVOD_CYCLE_TIME"])
+        MPI.Finalize()
+        sys.exit(5 * rank)
+    """
+    result = launcher.run("-np", "2", "--config-file", "job.yaml", "--verbose", python=code)
+    assert sorted(result.stdout.splitlines()) == ["[0]<stdout>:2 3.0", "[1]<stdout>:2 3.0"]
+    assert f"Running {sys.prefix}/bin/mpiexec " in result.stderr
+    assert result.returncode == 5
+
+
+def test_check_build_needs_no_job(capfd):
+    assert status_of(horovodrun, "-cb") == 0
+    assert "Available Controllers:" in capfd.readouterr().out

@@ -124,14 +124,15 @@ def find(environ: Mapping[str, str], for_mpi: bool, in_pbs: bool) -> Mpiexec | N
     # PALS is how a Cray starts ranks, whatever comes with the library.
     if in_pbs and (first := next(_candidates(on_path), None)) and first.kind == PALS:
         return first
-    folders = [*(_folders_of_library() if for_mpi else []), *on_path, Path(sys.executable).parent]
+    folders = [*(_folders_of_library() if for_mpi else []), *on_path]
+    folders.append(str(Path(sys.executable).parent))
     for candidate in _candidates(folders):
         if library is None or (candidate.kind == OPEN_MPI) == (library.name == "Open MPI"):
             return candidate
     return None
 
 
-def _candidates(folders: Sequence[str | Path]) -> Iterator[Mpiexec]:
+def _candidates(folders: Sequence[str]) -> Iterator[Mpiexec]:
     paths = [shutil.which(name, path=folder) for folder in folders if folder for name in _NAMES]
     for path in dict.fromkeys(filter(None, paths)):
         try:
@@ -148,10 +149,10 @@ def _candidates(folders: Sequence[str | Path]) -> Iterator[Mpiexec]:
             yield Mpiexec(str(Path(path).absolute()), kind)
 
 
-def _folders_of_library() -> list[Path]:
+def _folders_of_library() -> list[str]:
     """Such as PREFIX/bin, for PREFIX/lib/libmpi.so or PREFIX/lib/release/libmpi.so."""
     match = _LIBRARY.search(os.fsdecode(Path("/proc/self/maps").read_bytes()))
-    return [prefix / "bin" for prefix in Path(match[1]).parents[1:3]] if match else []
+    return [f"{prefix}/bin" for prefix in Path(match[1]).parents[1:3]] if match else []
 
 
 def _ssh_options(job: Job, folder: Path) -> str:

@@ -53,8 +53,10 @@ def route(job: Job, wishes: Wishes) -> Job:
     # A rank that starts a job of its own has neither its launcher's choice nor its allocation.
     is_nested = _is_rank(job.environ)
     asked = wishes.transport or Settings.read(job.variables if is_nested else environ).transport
+    # Each task of a step that calls `horovod.run` wants results of its own.
+    keeps_to_itself = is_nested or (job.call and srun.step_size(environ) > 1)
     try:
-        granted = None if is_nested else allocation(environ)
+        granted = None if keeps_to_itself else allocation(environ)
     except ValueError as error:
         raise LaunchError(str(error)) from None
     hosts, granted = _hosts(wishes, granted)

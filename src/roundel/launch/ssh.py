@@ -51,13 +51,14 @@ class _Login:
 
     async def open(self, ranks: Sequence[int]) -> tuple[Link, Message]:
         ours, theirs = socket.socketpair()
+        theirs.setblocking(True)  # Whatever the caller's default time-out.
         with theirs:
             try:
                 # With no terminal it can't prompt, and Ctrl-C doesn't cut the ranks' grace short.
                 self._process = subprocess.Popen(
                     self.command,
-                    stdin=theirs,
-                    stdout=theirs,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
                     start_new_session=True,
                 )
