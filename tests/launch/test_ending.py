@@ -77,6 +77,20 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert result.stderr.endswith("was killed by SIGKILL.\nProcess name: 1\nExit code: 137\n")
 
 
+def test_a_rank_that_left_a_failed_world_is_not_blamed_though_it_left_first(launcher):
+    code = """
+if rank == 0:
+    membership.close(follows=True)
+    tell()
+    sys.exit(3)
+wait_for_news()
+time.sleep(0.3)
+os._exit(7)
+"""
+    result = launcher.run("-np", "2", python=WORLD + code)
+    assert result.stderr.endswith("status 7.\nProcess name: 1\nExit code: 7\n")
+
+
 @pytest.mark.parametrize("then", ["pass", pytest.param("time.sleep(300)", marks=pytest.mark.slow)])
 def test_a_rank_that_left_early_without_an_error_is_named(launcher, then):
     code = f"""

@@ -70,7 +70,7 @@ def _leave() -> None:
             return
         _warn_of_lone_mpi(job)
         # In this order, so that the launcher sees who left first before the others can fail.
-        job.membership.close()
+        job.membership.close(follows=job.engine.failure() is not None)
         job.engine.shutdown()
         registered.clear()
         global_process_set.mpi_comm = None

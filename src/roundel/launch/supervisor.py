@@ -166,10 +166,12 @@ class Supervisor:
         """The ranks that left before the first that is known to have failed, and that rank.
 
         A rank that raises may take longer to exit than the ranks that fail because of it, so the
-        order of leaving counts and not that of exits. A rank that a signal tore out of its world
-        goes first, because others can notice its death before the kernel closes its connection.
+        order of leaving counts and not that of exits. Others can notice a death before the kernel
+        closes the dead rank's connection, so a rank that a signal tore out of its world goes first,
+        and those that left a failed world go last.
         """
         departures = server.departures()
+        departures.sort(key=lambda each: each.follows)
         departures.sort(key=lambda each: not (each.abrupt and self._codes.get(each.rank, 0) < 0))
         ranks = [each.rank for each in departures]
         # A failed rank is missing only if a process that it left behind has taken its place.
@@ -180,12 +182,16 @@ class Supervisor:
         return ranks, None
 
     def _suspects(self, server: Server) -> bool:
-        earlier, _ = self._in_order(server)
-        return any(rank not in self._codes for rank in earlier)
+        earlier, first = self._in_order(server)
+        return any(rank not in self._codes for rank in earlier) or (
+            not earlier and _follows(first, server)
+        )
 
     def _blame(self, server: Server) -> tuple[int, int | None] | None:
         earlier, rank = self._in_order(server)
-        return None if rank is None else (rank, earlier[0] if earlier else None)
+        if rank is None or (self._trouble and _follows(rank, server)):
+            return None
+        return rank, earlier[0] if earlier else None
 
     def _stop(self, starter: Starter) -> None:
         starter.stop()
@@ -202,6 +208,10 @@ class Supervisor:
             with contextlib.suppress(queue.Empty):
                 if isinstance(event := self._events.get_nowait(), Interruption):
                     self._interruption = event
+
+
+def _follows(rank: int | None, server: Server) -> bool:
+    return any(each.follows for each in server.departures() if each.rank == rank)
 
 
 def _check_timeline(path: Path) -> None:

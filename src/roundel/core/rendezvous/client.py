@@ -166,8 +166,9 @@ class _Visit:
     def _is_remote(self) -> bool:
         return bool(network.address_of(self._endpoints[0]))
 
-    def _leave(self) -> None:
+    def _leave(self, follows: bool) -> None:
         notice = {"kind": "leave", "rank": self._request.task.rank, "call": self._wiring.call}
+        notice["follows"] = follows
         with contextlib.suppress(*BROKEN, UnreachableError):
             if self._link.channel:
                 self._link.channel.write(notice)

@@ -13,7 +13,7 @@ class Link:
     def __init__(self) -> None:
         self.channel: Channel | None = None  # To the server, if that holds it.
         self.fds: list[int] = []
-        self.announce: Callable[[], None] | None = None
+        self.announce: Callable[[bool], None] | None = None
         _open_links.add(self)
 
     def hang_up(self) -> None:
@@ -21,14 +21,14 @@ class Link:
         if channel:
             channel.close()
 
-    def close(self, quietly: bool = False) -> None:
+    def close(self, quietly: bool = False, follows: bool = False) -> None:
         try:
             _open_links.remove(self)  # Atomic, so only one of two threads goes on.
         except KeyError:
             return
         try:
             if self.announce and not quietly:
-                self.announce()
+                self.announce(follows)
         finally:
             self.hang_up()
             for fd in self.fds:
@@ -76,9 +76,9 @@ class Membership:
     launcher_local_size: int
     _link: Link = field(repr=False)
 
-    def close(self) -> None:
-        """Leaves the world; harmless to repeat.
+    def close(self, follows: bool = False) -> None:
+        """Leaves the world; harmless to repeat. `follows` means after the world has failed.
 
         Call it before the other ranks can notice, for the launcher blames the first to leave.
         """
-        self._link.close()
+        self._link.close(follows=follows)

@@ -28,10 +28,14 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Departure:
-    """`abrupt` means that the rank went from a world without closing its membership."""
+    """`abrupt` means that the rank went from a world without closing its membership.
+
+    `follows` means that its world had failed before it left, so that it is not the cause.
+    """
 
     rank: int
     abrupt: bool
+    follows: bool = False
 
 
 @dataclass(eq=False)

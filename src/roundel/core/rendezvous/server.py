@@ -146,6 +146,8 @@ class Server:
             claim = self._roster.claims.get(field(message, "rank", int))
             if claim and claim.call == message.get("call"):
                 self._remove(claim, abrupt=False)
+                if message.get("follows") is True:
+                    self._roster.departures[claim.rank] = Departure(claim.rank, False, follows=True)
             if not caller.dismissed:
                 self._door.dismiss(caller, {})
         else:
