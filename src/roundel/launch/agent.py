@@ -32,6 +32,7 @@ from roundel.launch.link import CHUNK_BYTES, Link, Message
 from roundel.launch.starter import Exit, Finished
 
 _CALL_AGAIN_S = 0.01
+_FOR_THE_RANKS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)  # They must not end the agent.
 _LAST_READS = 32  # Enough to empty a pipe. A process outside the job might never stop filling it.
 
 
@@ -53,9 +54,6 @@ class _Agent:
     async def run(self, link: Link, listener: socket.socket | None, secret: str) -> None:
         """Stays until the launcher hangs up, or mpiexec would kill ranks that are still saving."""
         self._link = link
-        # They come from a scheduler, or from mpiexec on its way out. The ranks get their own.
-        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
-            self._loop.add_signal_handler(number, lambda: None)
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._on_signal)
         entrance = listener and Entrance([listener], secret, lambda s: self._spawn(self._relay(s)))
@@ -304,6 +302,9 @@ async def _main(ticket: Message, inherited_fds: list[int]) -> str | None:
         connection, listener = _call_launcher(ticket)
     except UnreachableError as error:
         return bootstrap.report("network", str(error))
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123 - Else mpiexec waits for these to end.
+        for fd in (1, 2):
+            os.dup2(nowhere.fileno(), fd)
     link = await Link.over(connection)
     await _Agent([int(rank)], inherited_fds).run(link, listener, ticket["secret"])
     return None
@@ -311,4 +312,11 @@ async def _main(ticket: Message, inherited_fds: list[int]) -> str | None:
 
 def main() -> None:
     ticket = json.loads(os.environ.pop(bootstrap.TICKET_VARIABLE))
+    for number in _FOR_THE_RANKS:
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, a handler isn't inherited.
+    # When MPI fails, mpiexec kills its tasks' groups. The agent is to live, and say what happened.
+    if "ranks" not in ticket:
+        if child := os.fork():
+            os._exit(bool(os.waitpid(child, 0)[1]))
+        os.setsid()
     sys.exit(asyncio.run(_main(ticket, _inherited_fds())))

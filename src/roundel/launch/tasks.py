@@ -25,7 +25,7 @@ from roundel.launch.remote import STOP_WAIT_S, AgentStarter, Peer
 from roundel.launch.ssh import Logins
 from roundel.launch.starter import Exit, Finished, Notify
 
-_EXIT_WAIT_S = 5.0
+_EXIT_WAIT_S, _REPORT_WAIT_S = 5.0, 2.0
 _TAIL_LINES, _LONGEST_LINE = 40, 8192
 # What srun says of `--cpu-bind=none`, and Open MPI of a race that does no harm.
 _IDLE_TALK = re.compile(r"lacks support for cpu binding|Warning: setpgid")
@@ -121,7 +121,9 @@ class TaskStarter(AgentStarter):
                 what = f"Can't start ranks on {self._absent()}: {name} gave up."
             else:
                 what = f"The job failed: {name} ended before the ranks did."
-            self._fail(lambda: HostError(what + self._remarks()))
+            # If a rank's failure is the reason, its agent is about to tell.
+            delay_s = _REPORT_WAIT_S if self._has_started else 0
+            self._loop.call_later(delay_s, self._fail, lambda: HostError(what + self._remarks()))
 
     def _remarks(self) -> str:
         name = self._program.name
