@@ -40,6 +40,9 @@ test_pretend_elsewhere = jobs.checks(
     layouts={"hosts": {"hosts": [1, 1], "flags": ["--gloo"], "marks": pytest.mark.slow}},
     env=PRETEND,
 )
+test_pretend_alone = jobs.checks(
+    __file__, "checks_devices.py", sizes=[], slow_sizes=[1], env=PRETEND
+)
 test_pretend_in_the_lab = jobs.checks(
     __file__,
     "checks_devices.py",

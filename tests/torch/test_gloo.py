@@ -4,6 +4,7 @@ import contextlib
 import random
 import socket
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jobs
@@ -62,6 +63,21 @@ FROZEN = """
     print("reached the end")
 """
 
+BESIDE_TORCHRUN = """
+import os, torch
+import roundel.torch as hvd
+from roundel.core import world
+
+os.environ["ROUNDEL_PRETEND_HOST"] = "host" + os.environ["RANK"]
+torch.distributed.init_process_group("gloo")
+hvd.init()
+theirs = torch.ones(1)
+torch.distributed.all_reduce(theirs)
+ours = hvd.allreduce(torch.ones(1), op=hvd.Sum)
+os.write(1, f"{world.current.transport} {ours.item()} {theirs.item()}\\n".encode())
+torch.distributed.destroy_process_group()
+"""
+
 
 def test_a_frozen_peer_stops_neither_shutdown_nor_init_nor_exit():
     job = jobs.succeeded(jobs.script(3, FROZEN, hosts=[1, 1, 1], **GLOO))
@@ -110,6 +126,16 @@ def test_pytorch_is_a_quiet_guest(binding):
     assert settings() == before
     """
     jobs.succeeded(jobs.script(2, source, hosts=[1, 1], **GLOO))
+
+
+@pytest.mark.newest
+def test_beside_a_script_s_own_group_under_torchrun(lab):
+    script = lab.folder / "beside_torchrun.py"
+    script.write_text(BESIDE_TORCHRUN)
+    place = ["--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, str(script)]
+    environ = {"HOROVOD_CPU_OPERATIONS": "gloo", "GLOO_SOCKET_IFNAME": "lo"}
+    assert jobs.succeeded(lab.run(command, env=environ)).stdout.count("gloo 2.0 2.0") == 2
 
 
 @pytest.fixture
