@@ -107,7 +107,7 @@ def launch(options, spool):
     (spool / "hosts").write_text("".join(f"{host}:1\n" for host in hosts))
     command = ["setpriv", "--pdeathsig", "KILL", Path(sys.prefix, "bin/mpiexec.hydra")]
     command += ["-launcher", "ssh", "-pmi-port", "-f", spool / "hosts", "-n", str(len(hosts))]
-    command += [sys.executable, Path(__file__).resolve(), AS_RANK, spool]
+    command += ["-wdir", "/", sys.executable, Path(__file__).resolve(), AS_RANK, spool]
     hydra = subprocess.Popen(command, env={"PATH": os.defpath}, start_new_session=True)
     for number in FORWARDED:
         signal.signal(number, lambda number, _: hydra.send_signal(number))
