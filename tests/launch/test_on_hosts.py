@@ -172,7 +172,7 @@ def test_ranks_get_their_place_their_text_and_their_mpi(cluster, way):
 
 
 @pytest.mark.parametrize("how", ["raise", "exit"])
-@pytest.mark.parametrize("way", ways("mpich", "srun-openmpi"))
+@pytest.mark.parametrize("way", ways("ssh", "mpich", "srun-openmpi"))
 def test_the_first_failure_is_blamed_and_ends_every_tree(cluster, way, how):
     code = """
 import numpy, roundel.numpy as hvd
@@ -221,6 +221,8 @@ def test_mpi_abort_ends_the_job(cluster, way):
     result = cluster.run(way, python=FAMILY + code)
     assert result.returncode != 0
     assert "MPI_Abort" in result.stderr
+    if way == "mpich":  # Slurm kills the agents too.
+        assert "The job failed: rank 2 on n2" in result.stderr
 
 
 @pytest.mark.slow
@@ -238,7 +240,8 @@ def test_a_slow_reader_loses_nothing_and_a_closed_pipe_ends_the_job(cluster):
     process = cluster.start("ssh", python=code)
     assert process.stdout.readline().startswith("[")
     with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(1)
+        process.wait(2)
+    assert cluster.saved == []  # The ranks wait, rather than fill the launcher's memory.
     assert len(process.stdout.readlines()) == 8999
     assert finish(process, 60).returncode == 0
 

@@ -114,7 +114,7 @@ def test_binding_args_replace_both_bindings(tmp_path):
     assert not job.bind
     words = replace(job.program, kind=mpiexec.OPEN_MPI).prepare(job, tmp_path, {})
     assert "none" not in words
-    assert words[-4:] == ["-bind-to", "socket", "-n", "3"]
+    assert words[-4:] == ["--bind-to", "socket", "-n", "3"]
 
 
 @pytest.mark.parametrize(

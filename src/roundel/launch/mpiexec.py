@@ -34,6 +34,8 @@ _RANK_VARIABLES = {
 _NAMES = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
 _LIBRARY = re.compile(r" (/.*/libmpi(?:ch|_ibm|_cray|_gnu\w*)?\.so[\d.]*)$", re.MULTILINE)
 _VERSION_TIMEOUT_S = 30
+# Job scripts for Horovod are full of these. Open MPI 5 takes them with two dashes only.
+_ONCE_WITH_ONE_DASH = ("-bind-to", "-map-by", "-rank-by", "-mca", "-report-bindings")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,10 @@ class Mpiexec:
         flags += ["-wdir" if self.kind in (HYDRA, INTEL) else "--wdir", "/"]
         if self.kind in (HYDRA, INTEL) and len(hosts) > 1 and job.settings.gloo_interfaces:
             flags += self._unless_given("-iface", job.settings.gloo_interfaces[0])
-        return [self.path, *flags, *self.binding, *self.arguments, "-n", str(job.size)]
+        own = [*self.binding, *self.arguments]
+        if self.kind == OPEN_MPI:
+            own = [f"-{word}" if word in _ONCE_WITH_ONE_DASH else word for word in own]
+        return [self.path, *flags, *own, "-n", str(job.size)]
 
     def _unless_given(self, flag: str, *values: str) -> list[str]:
         given = {word.lstrip("-").partition("=")[0] for word in (*self.binding, *self.arguments)}
@@ -79,12 +84,14 @@ class Mpiexec:
         flags = ["-machinefile" if self.kind == INTEL else "-f", file]
         if self.kind == INTEL and not self.binding:
             environ.setdefault("I_MPI_PIN", "0")
+        flag, variable = "-launcher", "HYDRA_LAUNCHER_EXTRA_ARGS"
+        if self.kind == INTEL:
+            flag, variable = "-bootstrap", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"
         if logins:
-            flag, variable = "-launcher", "HYDRA_LAUNCHER_EXTRA_ARGS"
-            if self.kind == INTEL:
-                flag, variable = "-bootstrap", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"
             flags += self._unless_given(flag, "ssh")
             environ[variable] = f"{logins} {environ.get(variable, '')}".strip()
+        elif len(hosts) == 1 and is_this_host(hosts[0].name):
+            flags += self._unless_given(flag, "fork")  # Else it asks Slurm for "localhost".
         users = [f" user={host.user}" if host.user else "" for host in hosts]
         return flags, [f"{h.name}:{h.slots}{user}" for h, user in zip(hosts, users, strict=True)]
 

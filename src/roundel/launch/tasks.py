@@ -46,7 +46,7 @@ class TaskStarter(AgentStarter):
         self._status: int | None = None
         self._exited = asyncio.Event()
         self._pipe: int | None = None
-        self._said: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._unshown: deque[str] = deque(maxlen=_TAIL_LINES)
         self._unfinished_line = ""
 
     async def _start_agents(self) -> None:
@@ -107,8 +107,9 @@ class TaskStarter(AgentStarter):
             self._fail(lambda: problem)
             self._stopping = True  # The rest is the program's account of the same.
         elif line.strip() and not _IDLE_TALK.search(line):
-            self._said.append(line)
-            if not self._stopping:
+            if self._stopping:
+                self._unshown.append(line)
+            else:
                 self._output.say(line)
 
     def _on_news(self, news: Exit | Finished) -> None:
@@ -118,7 +119,7 @@ class TaskStarter(AgentStarter):
             self._exited.set()
             name = self._program.name
             if len(self._arrived) < self._job.size:
-                what = f"Can't start ranks on {self._absent()}: {name} gave up."
+                what = f"Can't start ranks on {self._absent()}: no task has answered there."
             else:
                 what = f"The job failed: {name} ended before the ranks did."
             # If a rank's failure is the reason, its agent is about to tell.
@@ -130,7 +131,7 @@ class TaskStarter(AgentStarter):
         status = f" {name} exited with status {self._status}." if self._status else ""
         if status and self._has_started:
             status += " It ends all ranks if one calls MPI_Abort, or if it is told to."
-        return status + bootstrap.last_words(name, "\n".join(self._said))
+        return status + bootstrap.last_words(name, "\n".join(self._unshown))
 
     def _explain_silence(self) -> HostError:
         if self._logins.under_way:
