@@ -17,6 +17,7 @@ struct Config {
   bool log_hides_time = false;
   bool check = false;                // `roundel run --check`
   int64_t fusion_bytes = 128 << 20;  // The most that allreduces are fused to.
+  int64_t silence_ns = kForever;     // A rank with no heartbeat for this long has failed.
 
   int host() const { return hosts->host_of(rank); }
   int local_rank() const { return hosts->local_rank(rank); }

@@ -2,7 +2,6 @@
 // takes that role if it is free. Otherwise the role falls to the engine's own thread.
 #include <utility>
 
-#include "engine/deaths.h"
 #include "engine/engine.h"
 #include "engine/threads.h"
 
@@ -11,6 +10,8 @@ namespace {
 
 // A wait spins this long before it sleeps, when every rank has a core.
 constexpr int64_t kSpinNs = 200 * kMicrosecond;
+// A longer wait takes longer naps, up to the time between chores.
+constexpr int64_t kFirstNapNs = 2 * kMillisecond;
 // A script may end right after the step whose weights are being compared.
 constexpr int64_t kLastComparisonNs = kSecond;
 
@@ -50,6 +51,8 @@ Engine::Engine(Config config, std::shared_ptr<const Segment> segment,
       matcher_(*config_.hosts),
       watches_(config_.check),
       reporter_(config_),
+      stalls_(config_),
+      heart_(std::in_place, config_, *segment_),
       relay_(segment_->has_relay() && config_.local_rank() == 0
                  ? std::make_unique<Relay>(config_, *segment_, neighbours)
                  : nullptr),
@@ -93,6 +96,7 @@ bool Engine::enter(const OperationPtr& operation, std::optional<int64_t> timeout
     return false;
   }
   result_seen_ = timeout_ns || operation->on_done;
+  waiters_.note_submission();
   // Awake before the announcement is out, so that no peer summons the engine's thread for it.
   const bool drives = timeout_ns && !has_driver_;
   if (drives) take_role();
@@ -101,6 +105,7 @@ bool Engine::enter(const OperationPtr& operation, std::optional<int64_t> timeout
   const int64_t now = now_ns(), deadline_ns = now + *timeout_ns;
   if (drives) {
     moved_ns_ = now;
+    waiters_.note_wait(*operation, now, deadline_ns);
     drive(lock, operation.get(), deadline_ns);
   }
   wait_until(lock, *operation, deadline_ns);
@@ -121,6 +126,7 @@ bool Engine::wait(Operation& operation, int64_t timeout_ns) {
 
 void Engine::wait_until(Lock& lock, Operation& operation, int64_t deadline_ns) {
   for (int64_t now; !operation.done() && (now = now_ns()) < deadline_ns;) {
+    waiters_.note_wait(operation, now, deadline_ns);
     if (has_driver_) {
       operation.has_waiter_ = true;
       changed_.wait_for(lock, std::chrono::nanoseconds(std::min(deadline_ns - now, kSecond)));
@@ -129,6 +135,7 @@ void Engine::wait_until(Lock& lock, Operation& operation, int64_t deadline_ns) {
       drive(lock, &operation, deadline_ns);
     }
   }
+  if (operation.done()) waiters_.note_result();
 }
 
 void Engine::alert_driver() {
@@ -178,8 +185,11 @@ void Engine::work(const Operation* awaited, int64_t deadline_ns) {
     } else {
       doorbell_.prepare_to_sleep();
       if (!advance() && !has_result()) {
-        const int64_t wake_ns = has_backlog_ ? now + Log::kRetryNs : next_chores_ns_;
-        doorbell_.sleep(std::min(wake_ns, deadline_ns) - now);
+        const int64_t nap_ns =
+            has_backlog_ ? Log::kRetryNs : std::max(now - moved_ns_, kFirstNapNs);
+        doorbell_.sleep(std::min({now + nap_ns, next_chores_ns_, deadline_ns}) - now);
+        // A death rings no bell, and the sooner it is seen, the sooner an elastic job goes on.
+        if (now_ns() >= now + nap_ns) look_for_deaths(*segment_, config_, now - started_ns_);
       }
       doorbell_.stay_awake();
     }
@@ -210,7 +220,7 @@ void Engine::serve() {
 void Engine::await_other_hosts(Lock& lock) {
   while (segment_->has_relay() && !segment_->all_drained() && !segment_->failed()) {
     changed_.wait_for(lock, std::chrono::nanoseconds(kChoresNs));
-    if (!segment_->all_drained()) look_for_deaths(*segment_, config_, now_ns() - started_ns_);
+    look_for_deaths(*segment_, config_, now_ns() - started_ns_);
   }
 }
 
@@ -231,10 +241,12 @@ void Engine::shutdown() {
   }
   await_other_hosts(lock);
   stopping_ = true;
+  noticed_.notify_all();
   lock.unlock();
   doorbell_.summon();
   thread_.join();
   relay_.reset();
+  heart_.reset();
   transport_->close();
   stop_timeline();
 }

@@ -1,7 +1,6 @@
 #include "engine/engine.h"
 
 #include "engine/checks.h"
-#include "engine/deaths.h"
 
 namespace roundel {
 namespace {
@@ -145,6 +144,10 @@ void Engine::receive(const Log::Record& record, bool rings_others) {
   } else if (announcement.kind == Kind::kSeal) {
     schedule_.seal(announcement.numbers.at(0));
     has_sealed_ = false;
+  } else if (announcement.kind == Kind::kProbe) {
+    take_probe(announcement.sequence);
+  } else if (announcement.kind == Kind::kStatus) {
+    return stalls_.hear(announcement);
   } else {
     matcher_.add(std::move(announcement), matches_);
     for (Match& match : matches_) accept(std::move(match), rings_others);
@@ -203,29 +206,9 @@ void Engine::close(const std::string& reason) {
   alert_driver();
 }
 
-void Engine::do_chores(int64_t now) {
-  Lock lock(mutex_);
-  pump();
-  if (has_work()) has_news_ = true;
-  if (auto stall = reporter_.inspect(matcher_, now); stall && closed_.ok()) fail(*stall);
-  // Also with nothing in flight: the script may be waiting for a device that waits for a peer.
-  if (closed_.ok() || !schedule_.empty()) look_for_deaths(*segment_, config_, now - started_ns_);
-}
-
 bool Engine::has_work() const {
   return schedule_.is_ready() || !backlog_.empty() || !callbacks_.empty() ||
          (closed_.ok() && segment_->failed());
-}
-
-void Engine::fail(const std::string& reason) {
-  if (!is_inherited()) segment_->fail(reason);
-}
-
-std::optional<std::string> Engine::failure() const {
-  if (is_inherited()) return "this process was forked from a rank.";
-  // A device may be waiting for a peer while the engine is idle, and so isn't looking.
-  look_for_deaths(*segment_, config_, 0);
-  return segment_->failed() ? std::optional(segment_->failure()) : std::nullopt;
 }
 
 Members Engine::members(int process_set) {

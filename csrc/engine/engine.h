@@ -1,5 +1,5 @@
-// One rank's engine. engine.cpp follows an operation from submission to its match, jobs.cpp on to
-// its result, and driver.cpp says which thread does that work, and how it waits.
+// One rank's engine. engine.cpp follows an operation from submission to its match, and jobs.cpp on
+// to its result. driver.cpp says which thread does that work, and chores.cpp watches for trouble.
 #pragma once
 
 #include <condition_variable>
@@ -9,8 +9,11 @@
 #include <unordered_set>
 
 #include "engine/divergence.h"
+#include "engine/liveness.h"
 #include "engine/reporter.h"
 #include "engine/schedule.h"
+#include "engine/stalls.h"
+#include "engine/waiters.h"
 #include "tree/relay.h"
 
 namespace roundel {
@@ -41,22 +44,32 @@ class Engine {
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline();
 
-  // Takes a notice of failure, such as "rank 3 (node07) is frozen", and passes it to every
-  // rank. Operations fail with it as soon as they would have to wait.
-  void fail(const std::string& reason);
-  // The first such notice. A shutdown is none.
-  std::optional<std::string> failure() const;
+  // Passes a fault to every rank. Operations fail with it as soon as they would have to wait.
+  void fail(Fault fault);
+  // The first that any rank has passed. A shutdown is none.
+  std::optional<Fault> fault() const;
+
+  // For a thread that speaks for the script. It answers kStacksWanted with `give_stacks`, and
+  // kEnded means that the job has failed or this rank has shut down.
+  enum class Notice { kStacksWanted, kEnded };
+  Notice await_notice();
+  void give_stacks(const std::string& stacks);
+
   // Finishes what has matched so far, fails everything else on all ranks, and stops the thread.
   // Between hosts, it waits until all ranks have finished what has matched.
   void shutdown();
 
  private:
+  struct Probe {
+    uint64_t number;
+    int64_t due_ns;
+  };
   using Lock = std::unique_lock<std::mutex>;
 
   Engine(Config config, std::shared_ptr<const Segment> segment,
          std::unique_ptr<Transport> transport, const Neighbours& neighbours);
 
-  // engine.cpp. From `refusal` on, all but `do_chores` are called with the lock held.
+  // engine.cpp. From `refusal` on, all are called with the lock held.
   static OperationPtr make_errand(const Signature& signature);
   Announcement prepare(Request& request) const;
   bool runs_in_background(const Request& request) const;
@@ -69,7 +82,6 @@ class Engine {
   void accept(Match match, bool rings_others);
   void finish(const OperationPtr& operation, Status status);
   void close(const std::string& reason);
-  void do_chores(int64_t now);
   bool has_work() const;
 
   // jobs.cpp. The first two are for the driver, and the rest need the lock.
@@ -79,6 +91,14 @@ class Engine {
   void finish_job();
   void report_progress();
   void abandon();
+
+  // chores.cpp. The first is for the driver, and the rest need the lock.
+  void do_chores(int64_t now);
+  void inspect_stalls(int64_t now);
+  void warn_of_stuck_transfer(int64_t now);
+  void take_probe(uint64_t number);
+  void answer_probe(const std::string& stacks);
+  void post(Kind kind, uint64_t sequence, Announcement announcement);
 
   // driver.cpp
   bool is_inherited() const;
@@ -121,6 +141,13 @@ class Engine {
   int64_t unseen_until_ns_ = 0;
   std::atomic<bool> result_seen_{true};
 
+  StallInspector stalls_;
+  Waiters waiters_;
+  std::optional<Probe> probe_;  // Yet to be answered.
+  bool wants_stacks_ = false;
+  bool is_abandoned_ = false;
+  std::condition_variable noticed_;
+
   bool has_driver_ = false;
   bool is_serving_ = false;
   bool stopping_ = false;
@@ -130,14 +157,16 @@ class Engine {
   // The driver's own.
   std::optional<Fusion> fusion_;
   std::unique_ptr<Transfer> transfer_;  // Of the first jobs.
-  int64_t transfer_started_ns_ = 0;
-  int64_t doomed_ns_ = kForever;  // When a transfer first met the job's failure.
-  int64_t moved_ns_ = 0;          // Kept between waits, so that a long wait spins only once.
+  int64_t transfer_started_ns_ = 0, transfer_quiet_since_ns_ = 0;
+  bool transfer_has_moved_ = false;  // Since the last chores.
+  int64_t doomed_ns_ = kForever;     // When a transfer first met the job's failure.
+  int64_t moved_ns_ = 0;             // Kept between waits, so that a long wait spins only once.
   int64_t next_chores_ns_ = 0;
   bool has_backlog_ = false;
   bool has_callbacks_ = false;
 
   std::mutex shutdown_mutex_;
+  std::optional<Heart> heart_;
   std::unique_ptr<Relay> relay_;
   std::thread thread_;
 };

@@ -16,6 +16,7 @@ bool Engine::advance() {
   // Read first: what a peer did before it failed is then sure to be seen below.
   const bool doomed = is_doomed();
   const auto progress = transfer_ ? transfer_->poll() : Transfer::Progress::kWaiting;
+  transfer_has_moved_ |= progress == Transfer::Progress::kMoved;
   if (progress == Transfer::Progress::kMoved) return true;
   const bool transferred = progress == Transfer::Progress::kDone;
   if (!transferred && !doomed && !has_news_ && !log_.has_unread()) return false;
@@ -72,8 +73,9 @@ void Engine::start_job(Lock& lock) {
                                    fusion_ ? fusion_->match : first.match, std::move(tokens)});
   } catch (const std::exception& error) {
     // The other ranks are about to wait for this one, so this can't be an error of its own.
-    fail(config_.hosts->rank_text(config_.rank) + " could not run " + request.title() + ": " +
-         error.what() + ".");
+    fail({Cause::kError, config_.rank,
+          config_.hosts->rank_text(config_.rank) + " could not run " + request.title() + ": " +
+              error.what() + "."});
   }
   lock.lock();
   if (!transfer_) abandon();
@@ -108,26 +110,27 @@ void Engine::finish_job() {
 
 // A batch is sealed when its turn is near: by the root's relay, or else by its first member.
 void Engine::report_progress() {
-  if (!segment_->has_relay()) {
-    if (!has_sealed_ && schedule_.awaits_seal() &&
-        schedule_.front().match.members->front() == config_.rank) {
-      has_sealed_ = true;
-      backlog_.push_back(encode(make_seal(config_)));
-    }
-    return;
+  if (!segment_->has_relay() && !has_sealed_ && schedule_.awaits_seal() &&
+      schedule_.front().match.members->front() == config_.rank) {
+    has_sealed_ = true;
+    backlog_.push_back(encode(make_seal(config_)));
   }
+  if (!segment_->has_relay() && closed_.ok()) return;
   RankState& state = segment_->rank(config_.local_rank());
   const uint64_t finished = schedule_.batches_finished();
   const bool has_drained = !closed_.ok() && schedule_.empty();
   const bool has_finished_more = state.batches_finished.exchange(finished) != finished;
-  if (state.has_drained.exchange(has_drained) != has_drained ||
-      (has_finished_more && config_.rank == 0 && segment_->relay_waits())) {
+  const bool is_news = state.has_drained.exchange(has_drained) != has_drained ||
+                       (has_finished_more && config_.rank == 0 && segment_->relay_waits());
+  if (is_news && segment_->has_relay()) {
     segment_->rank(segment_->relay()).doorbell.ring();
   }
 }
 
 void Engine::abandon() {
-  close(segment_->failure());
+  close(segment_->fault().reason);
+  is_abandoned_ = true;
+  noticed_.notify_all();
   transfer_.reset();
   for (; !schedule_.empty(); schedule_.pop()) finish(schedule_.front().operation, closed_);
 }

@@ -145,7 +145,9 @@ std::vector<Matcher::Overdue> Matcher::overdue(int64_t before_ns) const {
         *std::min_element(pending.parts.begin(), pending.parts.end(),
                           [](const auto& a, const auto& b) { return a.time_ns < b.time_ns; });
     if (first.time_ns < before_ns && !first.in_background) {
-      found.push_back({first.title(), first.time_ns, missing_ranks(pending)});
+      RankSet waiting;
+      for (const Announcement& part : pending.parts) waiting.add(part.ranks);
+      found.push_back({first.title(), first.time_ns, waiting.list(), missing_ranks(pending)});
     }
   }
   std::sort(found.begin(), found.end(),

@@ -13,7 +13,7 @@ class Matcher {
   struct Overdue {
     std::string title;
     int64_t since_ns;
-    std::vector<int> missing_ranks;
+    std::vector<int> waiting_ranks, missing_ranks;
   };
 
   // The hosts outlive it and its matches.

@@ -18,7 +18,9 @@ const char* name_of(Kind kind) {
                                               "remove_process_set",
                                               "share",
                                               "shutdown",
-                                              "seal"};
+                                              "seal",
+                                              "probe",
+                                              "status"};
   return kNames[static_cast<int>(kind)];
 }
 

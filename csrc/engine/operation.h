@@ -25,10 +25,13 @@ enum class Kind : uint8_t {
   kAddProcessSet,
   kRemoveProcessSet,
   kShare,  // Gives every rank the small input of every rank, and needs no transport.
+  // The rest never reach the matcher.
   kShutdown,
-  kSeal,  // Ends a batch. See Schedule.
+  kSeal,    // Ends a batch. See Schedule.
+  kProbe,   // Rank 0 asks where the ranks are. See StallInspector.
+  kStatus,  // The answer.
 };
-constexpr int kKindCount = static_cast<int>(Kind::kSeal) + 1;
+constexpr int kKindCount = static_cast<int>(Kind::kStatus) + 1;
 
 // Who moves an operation's bytes.
 enum class Route : uint8_t {
@@ -39,6 +42,7 @@ enum class Route : uint8_t {
 
 const char* name_of(Kind kind);
 inline bool moves_data(Kind kind) { return kind <= Kind::kSparseGather; }
+inline bool is_matched(Kind kind) { return kind < Kind::kShutdown; }
 inline bool reduces(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
 inline bool gathers(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kSparseGather; }
 

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "engine/clock.h"
+
 namespace roundel {
 namespace {
 
@@ -35,6 +37,10 @@ std::string number_text(double number) {
     if (std::strtod(text, nullptr) == number) break;
   }
   return text;
+}
+
+std::string seconds_text(int64_t time_ns) {
+  return number_text(static_cast<double>(time_ns) / kSecond) + " s";
 }
 
 std::string who_said_what(const Match& match, const char* verb,

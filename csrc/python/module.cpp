@@ -27,12 +27,16 @@ namespace {
 constexpr int64_t kWaitSliceNs = 50 * kMillisecond;
 constexpr size_t kHugePage = 2 << 20;
 
+// A long text may have been cut within a character.
+nb::object text_of(const std::string& text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
 [[noreturn]] void raise(const Status& status) {
   nb::object type = status.failure == Failure::kBadArgument
                         ? nb::borrow(PyExc_ValueError)
                         : nb::module_::import_("roundel.core.errors").attr("HorovodInternalError");
-  const std::string& text = status.message;
-  nb::object error = type(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")));
+  nb::object error = type(text_of(status.message));
   error.attr("failure") = status.failure;
   PyErr_SetObject(type.ptr(), error.ptr());
   throw nb::python_error();
@@ -187,8 +191,9 @@ int64_t limit_ns(double seconds) {
 struct PythonEngine {
   PythonEngine(int rank, std::vector<std::string> names, std::vector<int> host_of, int cores,
                int segment_fd, std::optional<int> parent_fd, std::vector<int> child_fds,
-               int64_t fusion_bytes, double start_timeout_s, double hold_s, double stall_warning_s,
-               double stall_shutdown_s, bool warns, bool log_hides_time, bool check)
+               int64_t fusion_bytes, double silence_s, double start_timeout_s, double hold_s,
+               double stall_warning_s, double stall_shutdown_s, bool warns, bool log_hides_time,
+               bool check)
       : rank(rank), size(static_cast<int>(host_of.size())) {
     if (rank < 0 || rank >= size) throw std::invalid_argument("The rank is not in the job.");
     Config config{rank,
@@ -200,7 +205,8 @@ struct PythonEngine {
                   warns,
                   log_hides_time,
                   check,
-                  fusion_bytes};
+                  fusion_bytes,
+                  limit_ns(silence_s)};
     const int local_size = static_cast<int>(config.hosts->ranks_on(config.host()).size());
     auto segment =
         std::make_shared<const Segment>(segment_fd, local_size, cores, config.hosts->count() > 1);
@@ -304,6 +310,17 @@ NB_MODULE(_native, module) {
       .value("TORCH", Route::kTorch)
       .value("STREAM", Route::kStream);
 
+  nb::enum_<Cause>(module, "Cause")
+      .value("DEATH", Cause::kDeath)
+      .value("SILENCE", Cause::kSilence)
+      .value("ERROR", Cause::kError)
+      .value("STALL", Cause::kStall);
+
+  nb::class_<Fault>(module, "Fault")
+      .def_ro("cause", &Fault::cause)
+      .def_ro("rank", &Fault::rank)
+      .def_prop_ro("reason", [](const Fault& self) { return text_of(self.reason); });
+
   define_mail(module);
   module.def("tree_parent", tree_parent);
   module.def("tree_children", tree_children);
@@ -325,10 +342,12 @@ NB_MODULE(_native, module) {
 
   nb::class_<PythonEngine>(module, "Engine")
       .def(nb::init<int, std::vector<std::string>, std::vector<int>, int, int, std::optional<int>,
-                    std::vector<int>, int64_t, double, double, double, double, bool, bool, bool>(),
+                    std::vector<int>, int64_t, double, double, double, double, double, bool, bool,
+                    bool>(),
            nb::kw_only(), "rank"_a, "hosts"_a, "host_of"_a, "cores"_a, "segment_fd"_a,
-           "parent_fd"_a.none(), "child_fds"_a, "fusion_bytes"_a, "start_timeout_s"_a, "hold_s"_a,
-           "stall_warning_s"_a, "stall_shutdown_s"_a, "warns"_a, "log_hides_time"_a, "check"_a)
+           "parent_fd"_a.none(), "child_fds"_a, "fusion_bytes"_a, "silence_s"_a,
+           "start_timeout_s"_a, "hold_s"_a, "stall_warning_s"_a, "stall_shutdown_s"_a, "warns"_a,
+           "log_hides_time"_a, "check"_a)
       .def("submit", &PythonEngine::submit, "kind"_a, "name"_a, "process_set"_a, "inputs"_a,
            "outputs"_a, "op"_a, "root"_a, "prescale"_a, "postscale"_a, "numbers"_a.none(),
            "on_device"_a, "route"_a, "token"_a, "sends_weights"_a, "labels"_a, "origin"_a, "wait"_a)
@@ -346,8 +365,26 @@ NB_MODULE(_native, module) {
              world::set_engine(self.engine, {self.rank, self.size, local_rank, local_size});
              self.serves_bridges = true;
            })
-      .def("fail", [](PythonEngine& self, const std::string& reason) { self.engine->fail(reason); })
-      .def("failure", [](PythonEngine& self) { return self.engine->failure(); })
+      .def("fail",
+           [](PythonEngine& self, std::string reason) {
+             self.engine->fail({Cause::kError, self.rank, std::move(reason)});
+           })
+      .def("blame", [](PythonEngine& self, Cause cause, int rank,
+                       std::string reason) { self.engine->fail({cause, rank, std::move(reason)}); })
+      .def("fault", [](PythonEngine& self) { return self.engine->fault(); })
+      .def("await_stall",
+           [](PythonEngine& self) {
+             auto notice = Engine::Notice::kEnded;
+             without_gil([&] { notice = self.engine->await_notice(); });
+             return notice == Engine::Notice::kStacksWanted;
+           })
+      .def("give_stacks",
+           [](PythonEngine& self, const std::string& stacks) { self.engine->give_stacks(stacks); })
+      .def("failure",
+           [](PythonEngine& self) {
+             const std::optional<Fault> fault = self.engine->fault();
+             return fault ? text_of(fault->reason) : nb::none();
+           })
       .def("take_mail", &PythonEngine::take_mail)
       .def("shutdown", &PythonEngine::shutdown);
 }

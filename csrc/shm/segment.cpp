@@ -108,11 +108,19 @@ void Segment::ring_everyone() const {
   for (int each = 0; each < seats_; ++each) rank(each).doorbell.ring();
 }
 
-void Segment::fail(const std::string& reason) const {
+void Segment::fail(const Fault& fault) const {
   if (header_->failure_claimed.exchange(true)) return;
-  reason.copy(header_->failure, sizeof header_->failure - 1);
+  header_->cause = fault.cause;
+  header_->culprit = fault.rank;
+  fault.reason.copy(header_->reason, sizeof header_->reason - 1);
   header_->failed = true;
   ring_everyone();
+}
+
+Fault Segment::fault() const {
+  // Whoever has claimed the failure may still be writing it.
+  if (!failed()) return {Cause::kError, -1, "several ranks failed."};
+  return {header_->cause, header_->culprit, header_->reason};
 }
 
 }  // namespace roundel

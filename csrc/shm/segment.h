@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/fault.h"
 #include "shm/doorbell.h"
 
 namespace roundel {
@@ -34,10 +35,10 @@ class Lifeline {
 struct RankState {
   alignas(kLineBytes) Doorbell doorbell;
   std::atomic<uint64_t> log_cursor;
-  // For the relay.
-  std::atomic<uint64_t> batches_finished;
+  std::atomic<uint64_t> batches_finished;  // For the relay.
   std::atomic<bool> has_drained;  // The job is shut down, and no transfer is left on this rank.
   alignas(kLineBytes) Lifeline lifeline;
+  std::atomic<uint64_t> beats;
 };
 
 // A piece of a record in the Log.
@@ -91,18 +92,19 @@ class Segment {
   // The job is shut down, and no transfer is left on any host.
   std::atomic<bool>& all_drained() const { return header_->all_drained; }
 
-  // Ends the job for every rank. The first reason stands.
-  void fail(const std::string& reason) const;
+  // Ends the job for every rank. The first fault stands.
+  void fail(const Fault& fault) const;
   bool failed() const { return header_->failed; }
-  // Whoever has claimed the reason may still be writing it.
-  std::string failure() const { return failed() ? header_->failure : "several ranks failed."; }
+  Fault fault() const;
 
  private:
   struct Header {
     alignas(kLineBytes) std::atomic<uint64_t> log_tail;
     alignas(kLineBytes) std::atomic<bool> failed;
     std::atomic<bool> failure_claimed, relay_waits, all_drained;
-    char failure[2048];
+    Cause cause;
+    int culprit;
+    char reason[32 << 10];
   };
 
   const int size_, seats_;

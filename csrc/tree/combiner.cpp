@@ -44,7 +44,7 @@ void Combiner::add(Announcement announcement, int64_t now) {
     is_shut_down_ = true;
   }
   const size_t id = announcement.process_set;
-  if (is_shut_down_ || id >= members_below_.size() ||
+  if (is_shut_down_ || announcement.kind == Kind::kProbe || id >= members_below_.size() ||
       !members_below_[id].includes(announcement.ranks)) {
     ready.push_back(std::move(announcement));
     return;
@@ -52,6 +52,7 @@ void Combiner::add(Announcement announcement, int64_t now) {
   const auto place = entries_.try_emplace(key_of(announcement)).first;
   Entry& entry = place->second;
   entry.process_set = announcement.process_set;
+  entry.needs_joined = announcement.kind == Kind::kStatus;
   entry.seen.add(announcement.ranks);
   if (entry.held.empty()) entry.held_since_ns = now;
   const auto [known, is_new] =
@@ -66,7 +67,7 @@ void Combiner::add(Announcement announcement, int64_t now) {
 
 bool Combiner::is_complete(const Entry& entry) const {
   RankSet accounted_for = entry.seen;
-  accounted_for.add(joined_);
+  if (!entry.needs_joined) accounted_for.add(joined_);
   return accounted_for.includes(members_below_[entry.process_set]);
 }
 
@@ -93,7 +94,7 @@ void Combiner::join(Announcement announcement, int64_t now) {
 
 void Combiner::follow(Announcement ordered) {
   if (ordered.kind == Kind::kShutdown) is_shut_down_ = true;
-  if (is_shut_down_ || ordered.kind == Kind::kSeal) return;
+  if (is_shut_down_ || !is_matched(ordered.kind)) return;
   std::vector<Match> matches;
   matcher_.add(std::move(ordered), matches);
   for (const Match& match : matches) {

@@ -29,6 +29,7 @@ class Combiner {
  private:
   struct Entry {
     int process_set = 0;
+    bool needs_joined = false;  // Ranks that have joined announce it too.
     RankSet seen;
     std::vector<Announcement> held;
     std::unordered_map<std::string, size_t> by_content;  // Indices into `held`.

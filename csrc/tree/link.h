@@ -15,8 +15,9 @@ class Link {
 
   enum class Type : uint8_t {
     kAnnouncement,  // Up to be ordered, or down in the order.
-    kFailure,       // Either way, with the reason.
+    kFailure,       // Either way: a cause of 1 byte, a rank of 4, and the reason.
     kDrained,       // Up: no transfer is left in this subtree. Down: nor anywhere.
+    kHeartbeat,
   };
   struct Message {
     Type type;
@@ -40,7 +41,8 @@ class Link {
   std::optional<Message> next();
 
   const int fd;
-  const int peer;  // The rank at the other end.
+  const int peer;                   // The rank at the other end.
+  std::optional<int64_t> heard_ns;  // For the owner: when the last bytes came.
 
  private:
   std::string unsent_, received_;

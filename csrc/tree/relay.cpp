@@ -4,10 +4,12 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <utility>
 
-#include "engine/deaths.h"
+#include "engine/liveness.h"
+#include "engine/text.h"
 #include "engine/threads.h"
 #include "tree/shape.h"
 
@@ -39,6 +41,21 @@ Announcement from_wire(std::string_view body, const Hosts& hosts, int64_t now) {
   return announcement;
 }
 
+std::string to_wire(const Fault& fault) {
+  return static_cast<char>(fault.cause) +
+         std::string(reinterpret_cast<const char*>(&fault.rank), sizeof fault.rank) + fault.reason;
+}
+
+Fault fault_from_wire(std::string_view body, const Hosts& hosts) {
+  Fault fault{static_cast<Cause>(body.at(0)), 0, std::string(body.substr(1 + sizeof fault.rank))};
+  std::memcpy(&fault.rank, &body[1], sizeof fault.rank);
+  if (static_cast<int>(fault.cause) >= kCauseCount || fault.rank < -1 ||
+      fault.rank >= hosts.world_size()) {
+    throw std::logic_error("it is of no rank or cause");
+  }
+  return fault;
+}
+
 }  // namespace
 
 Announcement make_seal(const Config& config) {
@@ -57,6 +74,7 @@ Relay::Relay(const Config& config, const Segment& segment, const Neighbours& nei
       started_ns_(now_ns()),
       log_(segment, segment.relay()),
       combiner_(config),
+      clock_(config),
       busy_children_(neighbours.children.size()) {
   const Hosts& hosts = *config.hosts;
   const std::optional<int> parent = tree_parent(config.host());
@@ -73,7 +91,7 @@ Relay::Relay(const Config& config, const Segment& segment, const Neighbours& nei
 }
 
 Relay::~Relay() {
-  if (!segment_.all_drained()) segment_.fail(config_.hosts->rank_text(config_.rank) + " gave up.");
+  if (!segment_.all_drained()) blame(Cause::kError, config_.rank, "gave up.");
   log_thread_.join();
   // Reading is over, so this only ends the other thread's wait.
   for (Link& link : links_) shutdown(link.fd, SHUT_RD);
@@ -111,20 +129,20 @@ void Relay::watch_links() {
 
 void Relay::read(Link& link) {
   const bool is_open = link.receive();
+  link.heard_ns = clock_.read();
   try {
     while (auto message = link.next()) handle(link, *message);
   } catch (const std::exception& error) {
-    segment_.fail(config_.hosts->rank_text(link.peer) +
-                  " sent a message that makes no sense: " + error.what() + ".");
+    blame(Cause::kError, link.peer,
+          std::string("sent a message that makes no sense: ") + error.what() + ".");
   }
   if (!is_open && !has_ended_) {
-    segment_.fail(config_.hosts->rank_text(link.peer) +
-                  " has died, or the connection to its host was lost.");
+    blame(Cause::kDeath, link.peer, "has died, or the connection to its host was lost.");
   }
 }
 
 void Relay::handle(Link& link, const Link::Message& message) {
-  if (has_ended_) return;
+  if (has_ended_ || message.type == Link::Type::kHeartbeat) return;
   if (message.type == Link::Type::kAnnouncement) {
     const int64_t now = now_ns();
     Announcement announcement = from_wire(message.body, *config_.hosts, now);
@@ -133,7 +151,7 @@ void Relay::handle(Link& link, const Link::Message& message) {
   } else if (message.type == Link::Type::kFailure) {
     // What was ordered before the failure should still run.
     log_.append_all(backlog_);
-    segment_.fail(std::string(message.body));
+    segment_.fail(fault_from_wire(message.body, *config_.hosts));
   } else if (message.type != Link::Type::kDrained) {
     throw std::logic_error("its type is unknown");
   } else if (&link == parent_) {
@@ -148,11 +166,11 @@ void Relay::step() {
     try {
       pass_on(now_ns());
     } catch (const std::exception& error) {
-      segment_.fail(config_.hosts->rank_text(config_.rank) +
-                    " could not pass on an operation: " + error.what() + ".");
+      blame(Cause::kError, config_.rank,
+            std::string("could not pass on an operation: ") + error.what() + ".");
     }
   }
-  if (!has_ended_ && segment_.failed()) end(Link::Type::kFailure, segment_.failure());
+  if (!has_ended_ && segment_.failed()) end(Link::Type::kFailure, to_wire(segment_.fault()));
   for (Link& link : links_) link.flush();
   if (log_.append_all(backlog_)) {
     for (int rank = 0; rank < segment_.size(); ++rank) segment_.rank(rank).doorbell.ring();
@@ -167,6 +185,7 @@ void Relay::pass_on(int64_t now) {
     next_chores_ns_ = now + kChoresNs * 9 / 10;
     combiner_.release_overdue(now);
     look_for_deaths(segment_, config_, now - started_ns_);
+    beat();
   }
   if (parent_) {
     for (Announcement& each : std::exchange(combiner_.ready, {})) {
@@ -188,6 +207,26 @@ void Relay::pass_on(int64_t now) {
   }
   has_drained_ = true;
   parent_ ? parent_->send(Link::Type::kDrained) : end(Link::Type::kDrained, {});
+}
+
+void Relay::beat() {
+  const int64_t now = clock_.read();
+  if (now < next_beat_ns_) return;
+  next_beat_ns_ = now + clock_.beat_ns;
+  for (Link& link : links_) {
+    link.send(Link::Type::kHeartbeat);
+    if (!link.heard_ns && now > config_.start_timeout_ns) {
+      blame(Cause::kSilence, link.peer, "did not finish init() in time.");
+    } else if (link.heard_ns && now - *link.heard_ns > config_.silence_ns) {
+      blame(Cause::kSilence, link.peer,
+            "is frozen, or its host is cut off: " + config_.hosts->name(config_.host()) +
+                " has had no heartbeat from it for " + seconds_text(config_.silence_ns) + ".");
+    }
+  }
+}
+
+void Relay::blame(Cause cause, int rank, const std::string& predicate) const {
+  segment_.fail({cause, rank, config_.hosts->rank_text(rank) + " " + predicate});
 }
 
 void Relay::order(Announcement announcement, int64_t now) {

@@ -1,11 +1,13 @@
 // Connects a host's log to the tree. It runs in the host's first rank, on threads that never need
 // the GIL. Announcements go up, the root's order comes down, and a failure goes everywhere.
+// Neighbours exchange heartbeats.
 #pragma once
 
 #include <list>
 #include <mutex>
 #include <thread>
 
+#include "engine/liveness.h"
 #include "shm/log.h"
 #include "tree/combiner.h"
 #include "tree/link.h"
@@ -37,6 +39,8 @@ class Relay {
   void handle(Link& link, const Link::Message& message);
   void step();
   void pass_on(int64_t now);
+  void beat();
+  void blame(Cause cause, int rank, const std::string& predicate) const;
   void order(Announcement announcement, int64_t now);
   void end(Link::Type type, std::string_view body);
   bool has_unsent() const;
@@ -52,11 +56,12 @@ class Relay {
   Log log_;
   std::deque<std::string> backlog_;  // Ordered, and not yet in the log.
   Combiner combiner_;
+  AwakeClock clock_;
   uint64_t batches_sent_ = 0;
   size_t busy_children_;  // That have yet to drain.
   bool has_drained_ = false;
   bool has_ended_ = false;
-  int64_t next_chores_ns_ = 0;
+  int64_t next_chores_ns_ = 0, next_beat_ns_ = 0;
 
   std::thread log_thread_, link_thread_;
 };

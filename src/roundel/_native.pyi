@@ -35,6 +35,18 @@ class Failure(enum.Enum):
     UNSUPPORTED_OP = 3
     JOB_ENDED = 4
 
+# What has ended a job. csrc/engine/fault.h explains the fields.
+class Cause(enum.Enum):
+    DEATH = 0
+    SILENCE = 1
+    ERROR = 2
+    STALL = 3
+
+class Fault:
+    cause: Cause
+    rank: int
+    reason: str
+
 class Operation:
     def done(self) -> bool: ...
     def wait(self) -> None: ...
@@ -88,6 +100,7 @@ class Engine:
         parent_fd: int | None,
         child_fds: Sequence[int],
         fusion_bytes: int,
+        silence_s: float,
         start_timeout_s: float,
         hold_s: float,
         stall_warning_s: float,
@@ -123,5 +136,9 @@ class Engine:
     def serve_bridges(self, local_rank: int, local_size: int) -> None: ...
     def take_mail(self) -> Parcel | DeviceBatch | None: ...
     def fail(self, reason: str) -> None: ...
+    def blame(self, cause: Cause, rank: int, reason: str) -> None: ...
+    def fault(self) -> Fault | None: ...
+    def await_stall(self) -> bool: ...
+    def give_stacks(self, stacks: str) -> None: ...
     def failure(self) -> str | None: ...
     def shutdown(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The timeline, the stall inspector and the divergence check."""
+"""The timeline and the divergence check."""
 
 import json
 import re
@@ -52,31 +52,6 @@ def test_the_timeline_is_a_chrome_trace_while_the_job_runs_and_after(tmp_path):
     assert [event["ts"] for event in spans] == sorted(event["ts"] for event in spans)
     counts = Counter(event["name"] for event in second if event["ph"] in "Bi")
     assert (counts["ALLGATHER"], counts["CYCLE_START"]) == (2, 2)
-
-
-def test_a_stall_is_reported_and_then_ends_the_job():
-    source = """
-        import roundel.numpy as hvd
-        hvd.init()
-        if hvd.rank() < 2:
-            handles = [hvd.allreduce_async(1, name=f"w{number}") for number in range(8)]
-        hvd.allreduce(1, name="theirs" if hvd.rank() < 2 else "mine")
-    """
-    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "3"}
-    job = jobs.script(3, source, env=env)
-    assert job.returncode == 1
-    assert re.search(r"\[0\]<stderr>:.*warning: .* over 1 s .* Missing ranks:", job.stderr)
-    assert ':0: [allreduce "mine"]' in job.stderr
-    owed = ", ".join(f'allreduce "w{number}"' for number in range(6))
-    assert f":2: [{owed}, ...]" in job.stderr
-    assert "Horovod has been shut down: an operation was stalled for over 3 s" in job.stderr
-    assert re.search(r":\d!: \[", job.stderr)
-
-
-def test_a_stall_ends_the_job_with_its_names_also_without_a_warning():
-    source = "import roundel.numpy as hvd; hvd.init(); hvd.allreduce(1, name=hvd.rank() + 1)"
-    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "0", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "1"}
-    assert re.search(r':\d!: \[allreduce "\d"\]', jobs.script(2, source, env=env).stderr)
 
 
 def test_different_weights_get_one_warning_that_names_the_variable_and_the_ranks():

@@ -97,7 +97,7 @@ TEST(shutdown_finishes_what_matched_and_fails_the_rest) {
 
 TEST(a_failure_notice_reaches_every_rank) {
   run_job(3, 3, [](Engine& engine, int rank) {
-    if (rank == 2) return engine.fail("rank 9 (far away) is frozen.");
+    if (rank == 2) return engine.fail({Cause::kSilence, 1, "rank 9 (far away) is frozen."});
     auto operation = make_operation(Kind::kBarrier, "");
     engine.run(operation);
     CHECK(operation->status.message == "Horovod has been shut down: rank 9 (far away) is frozen.");

@@ -267,15 +267,16 @@ TEST(shutdown_on_one_host_finishes_what_matched_on_all) {
       const std::string leaver = "rank " + std::to_string(round % 4) + " (n";
       CHECK(engine.wait(*lonely) && contains(lonely->status.message, leaver.c_str()));
       engine.shutdown();
-      CHECK(!engine.failure());
+      CHECK(!engine.fault());
     });
   }
 }
 
 TEST(a_failure_on_a_leaf_reaches_every_host) {
   Cluster(deep_layout()).run([](Engine& engine, int rank) {
-    if (rank == kFanOut + 3) return engine.fail("the leaf is on fire.");
+    if (rank == kFanOut + 3) return engine.fail({Cause::kError, rank, "the leaf is on fire."});
     CHECK(barrier(engine).message == "Horovod has been shut down: the leaf is on fire.");
+    CHECK(engine.fault()->cause == Cause::kError && engine.fault()->rank == kFanOut + 3);
   });
 }
 
@@ -290,7 +291,9 @@ TEST(a_stall_on_another_host_is_reported_with_its_rank) {
   config.stall_warning_ns = config.stall_shutdown_ns = 800 * kMillisecond;
   config.warns = false;
   Cluster({0, 1, 1}, config).run([](Engine& engine, int rank) {
-    if (rank != 2) CHECK(contains(barrier(engine).message, "Missing ranks:\n2!: [barrier] on n1"));
+    if (rank != 2)
+      CHECK(contains(barrier(engine).message,
+                     "ranks 0-1 wait for rank 2 (n1).\nMissing ranks:\n2!: [barrier]"));
   });
 }
 

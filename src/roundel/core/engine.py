@@ -16,6 +16,7 @@ def start_engine(membership: Membership, settings: Settings) -> Engine:
         parent_fd=membership.parent_fd,
         child_fds=membership.child_fds,
         fusion_bytes=settings.fusion_bytes,
+        silence_s=settings.heartbeat_timeout_s,
         start_timeout_s=settings.start_timeout_s,
         hold_s=settings.hold_s,
         stall_warning_s=settings.stall_warning_s,

@@ -9,6 +9,7 @@ from typing import Any
 from roundel.core import mpi, rendezvous, static_sets, world
 from roundel.core.engine import start_engine
 from roundel.core.log import log
+from roundel.core.monitor import Monitor
 from roundel.core.operations import Kind, start
 from roundel.core.process_set import (
     ProcessSet,
@@ -72,6 +73,7 @@ def _leave() -> None:
         # In this order, so that the launcher sees who left first before the others can fail.
         job.membership.close(follows=job.engine.failure() is not None)
         job.engine.shutdown()
+        job.monitor.close()
         registered.clear()
         global_process_set.mpi_comm = None
         while _added:
@@ -138,7 +140,7 @@ def _connect(members: Sequence[int] | None, communicator: Any, settings: Setting
     except BaseException:
         membership.close()
         raise
-    return world.World(engine, membership, settings)
+    return world.World(engine, membership, settings, Monitor(engine))
 
 
 def _set_up(job: world.World, communicator: Any, sets: list[ProcessSet]) -> None:

@@ -71,6 +71,7 @@ class Settings:
     """What each `init` reads. Times are in seconds, and 0 means never."""
 
     start_timeout_s: float
+    heartbeat_timeout_s: float
     hold_s: float
     stall_warning_s: float
     stall_shutdown_s: float
@@ -97,6 +98,7 @@ class Settings:
         timeline = variables.text("TIMELINE")
         return cls(
             start_timeout_s=variables.number("START_TIMEOUT", 600),
+            heartbeat_timeout_s=variables.number("HEARTBEAT_TIMEOUT", 20),
             hold_s=variables.number("CYCLE_TIME", 0) / 1000,
             stall_warning_s=stall_warning_s,
             stall_shutdown_s=stall_shutdown_s if stall_shutdown_s >= stall_warning_s else 0,

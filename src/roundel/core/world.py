@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from roundel import _native
+from roundel.core.monitor import Monitor
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 
@@ -12,6 +13,7 @@ class World:
     engine: _native.Engine
     membership: Membership
     settings: Settings
+    monitor: Monitor
     # What `init` has chosen: between hosts, and for tensors that stay on their devices.
     transport: str = "shared memory"
     routes: set[_native.Route] = field(default_factory=set)
