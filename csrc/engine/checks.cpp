@@ -287,7 +287,9 @@ Status check_agreement(const Match& match, const std::vector<std::string>& label
                              [](bool on_device) { return on_device ? "GPU data" : "CPU data"; });
     compare_tensors(comparison, match, labels);
     comparison.require_field(
-        "ways off the device", "Every rank must use the same framework.", &Signature::route,
+        "ways off the device",
+        "Every rank must use the same framework, and with NCCL all or none must compile.",
+        &Signature::route,
         [](Route route) { return route == Route::kHost ? "through host memory" : "directly"; });
   }
   return comparison.status.ok() ? check_joined(match) : comparison.status;
