@@ -70,8 +70,8 @@ def ccl_built() -> bool:
 
 
 def cuda_built() -> bool:
-    """Whether CUDA tensors can stay on their devices: PyTorch has CUDA, or nccl4py is installed."""
-    return "cuda" in _torch_builds() or nccl.missing() is None
+    """Whether CUDA tensors can stay on their devices: PyTorch has CUDA, or nccl4py has NCCL."""
+    return "cuda" in _torch_builds() or (nccl.missing() is None and any(_nccl_version()))
 
 
 def rocm_built() -> bool:
