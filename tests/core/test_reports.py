@@ -127,3 +127,15 @@ def test_different_models_are_not_compared():
                 watch.compare(["bias"], [describe_array(np.ones(1 + hvd.rank()))])
     """
     assert jobs.succeeded(jobs.script(2, WATCH + source)).stderr == ""
+
+
+def test_adasum_warns_once_where_horovod_would_average_within_a_host():
+    source = """
+        import roundel.numpy as hvd
+        from roundel.core import capabilities
+        capabilities.nccl_built = lambda: 22703
+        hvd.init()
+        for _ in range(2):
+            hvd.allreduce(1.0, op=hvd.Adasum)
+    """
+    assert jobs.succeeded(jobs.script(2, source)).stderr.count("by local_size()") == 1

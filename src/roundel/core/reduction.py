@@ -1,9 +1,11 @@
 """The ways to reduce, and the rules for the arguments that choose one."""
 
+import functools
 import operator
 import warnings
 from typing import Any
 
+from roundel.core import world
 from roundel.core.process_set import ProcessSet, id_of, size_of
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -33,6 +35,21 @@ def check_adasum(process_set: ProcessSet) -> None:
         raise NotImplementedError("Adasum runs on the global process set only.")
     if size & (size - 1):
         raise NotImplementedError(f"Adasum needs 1, 2, 4, 8, ... ranks, and this job has {size}.")
+    _warn_of_scaled_adasum()
+
+
+@functools.cache
+def _warn_of_scaled_adasum() -> None:
+    from roundel.core.capabilities import nccl_built  # It imports the transports, and they this.
+
+    membership = world.require().membership
+    if membership.rank == 0 and membership.local_size > 1 and nccl_built():
+        warnings.warn(
+            "Adasum combines all ranks, also those of one host, which Horovod with NCCL averages. "
+            "If this script multiplies its learning rate by local_size() when nccl_built(), "
+            "take that out.",
+            stacklevel=1,
+        )
 
 
 def check_sparse(op: int, prescale_factor: float = 1.0, postscale_factor: float = 1.0) -> None:
