@@ -165,7 +165,8 @@ def test_one_host_under_two_names(dns, text, merged):
 
 def test_this_host(dns):
     dns |= {"me": ["203.0.113.5"], "here.elsewhere": ["192.0.2.1"]}
-    assert all(map(is_this_host, ["LocalHost", "here", "here.lab.", "127.0.0.2", "::1", "me"]))
+    assert all(map(is_this_host, ["LocalHost", "here", "here.lab.", "127.0.0.1", "::1", "me"]))
+    assert not is_this_host("127.0.0.2")
     assert not any(map(is_this_host, ["here.elsewhere", "192.0.2.1", "unknown", "a" * 70]))
 
 

@@ -79,7 +79,9 @@ def test_no_allocation():
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ("TASKS_PER_NODE=64(x3)", [1, 1, 1]),
+        ("TASKS_PER_NODE=64(x3) JOB_CPUS_PER_NODE=64(x3)", [1, 1, 1]),
+        ("TASKS_PER_NODE=2(x2),1", [2, 2, 1]),
+        ("NPROCS=4 NODELIST=other", [2, 1, 1]),
         ("NTASKS=5 TASKS_PER_NODE=2(x2),1 GPUS_ON_NODE=4", [2, 2, 1]),
         ("NTASKS=7 NTASKS_PER_NODE=3 TASKS_PER_NODE=3(x3)", [3, 2, 2]),
         ("NTASKS=4", [2, 1, 1]),
@@ -96,6 +98,10 @@ def test_slurm_without_scontrol(ranks, variables, expected):
     environ = dict(f"SLURM_{each}".split("=") for each in variables.split())
     found = ranks(SLURM_JOB_NODELIST="n[1-3]", SLURM_JOB_ID="7", **environ)
     assert found == {f"n{index}": count for index, count in enumerate(expected, 1)}
+
+
+def test_slurms_older_names_are_read_too(ranks):
+    assert ranks(SLURM_NODELIST="n[1-2]", SLURM_NPROCS="3") == {"n1": 2, "n2": 1}
 
 
 def test_slurm_asks_scontrol_for_the_gpus_of_this_job(ranks, tmp_path):

@@ -93,6 +93,10 @@ def test_the_signature_is_horovods():
 
 def test_rank_and_size_come_from_the_strongest_launcher(monkeypatch):
     assert get_env_rank_and_size() == (0, 1)
+    for name, value in {"PROCID": "5", "STEP_ID": "0", "STEP_NUM_TASKS": "8"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert get_env_rank_and_size() == (5, 8)
+    monkeypatch.delenv("SLURM_PROCID")
     for rank, prefix in enumerate(["PMI_", "OMPI_COMM_WORLD_", "HOROVOD_", "ROUNDEL_"]):
         monkeypatch.setenv(f"{prefix}RANK", str(rank))
         monkeypatch.setenv(f"{prefix}SIZE", "8")

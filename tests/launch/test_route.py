@@ -8,6 +8,8 @@ import pytest
 
 from roundel.cluster.hosts import Host
 from roundel.core import mpi
+from roundel.core.settings import Settings
+from roundel.core.transports import torch_group
 from roundel.launch import mpiexec
 from roundel.launch.environment import forwarded, rank_variables
 from roundel.launch.job import Job, LaunchError
@@ -99,6 +101,51 @@ def test_another_librarys_mpiexec_is_passed_over(programs):
     environ = programs(mpiexec="mpiexec (Open MPI) 5.0.3")
     assert routed(environ, hosts=TWO_HOSTS).program.kind == mpiexec.HYDRA
     assert mpiexec.find(environ, for_mpi=False, in_pbs=True).kind == mpiexec.OPEN_MPI
+
+
+def ranks_transport(job):
+    site = Site("a", [0], [], 1, is_here=False)
+    return Settings.read(next(rank_variables([site], job.transport, job.ranks_choose))).transport
+
+
+def test_with_no_transport_a_command_still_runs_and_init_is_left_to_complain(monkeypatch):
+    assert ranks_transport(routed(hosts=TWO_HOSTS)) == "mpi"
+    monkeypatch.setattr(mpi, "missing", lambda: "Run `pip install mpi4py`")
+    monkeypatch.setattr(torch_group, "missing", lambda: "Run `pip install torch`")
+    job = routed(hosts=TWO_HOSTS)
+    assert (job.program, ranks_transport(job)) == (None, None)
+    with pytest.raises(LaunchError, match="pip install torch"):
+        routed(hosts=TWO_HOSTS, transport="gloo")
+
+
+def test_where_mpi_cannot_be_started_gloo_serves_unless_mpi_is_needed(programs, monkeypatch):
+    job = routed(SLURM | programs(srun="usage: ..."))
+    assert (job.transport, job.program) == ("gloo", Srun("none", overcommits=False))
+    monkeypatch.setattr(mpiexec, "find", lambda *_, **__: None)
+    job = routed(hosts=TWO_HOSTS)
+    assert (job.transport, job.program) == ("gloo", None)
+    for need in ({"transport": "mpi"}, {"command": ["python", "-c", "import mpi4py"]}):
+        with pytest.raises(LaunchError, match="No mpiexec fits"):
+            routed(hosts=TWO_HOSTS, **need)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "flags", "lines"),
+    [
+        (None, "-ppn 2 -n 3", "a b"),
+        ("b:1,a:1", "--hostfile FILE -ppn 1 -n 2", "b a"),
+        ("a:1,b:2", "--hostfile FILE -n 3", "a b b"),
+    ],
+)
+def test_a_sites_own_mpiexec_gets_few_flags(programs, tmp_path, hosts, flags, lines):
+    (tmp_path / "nodes").write_text("a\na\nb\n")
+    environ = programs(mpiexec="no such flag") | {"PBS_NODEFILE": str(tmp_path / "nodes")}
+    job = routed(environ, hosts=hosts)
+    words = " ".join(job.program.prepare(job, tmp_path, {}))
+    assert words == f"{tmp_path}/mpiexec {flags}".replace("FILE", f"{tmp_path}/hosts")
+    assert (tmp_path / "hosts").read_text().split() == lines.split()
+    assert ranks_transport(job) is None
+    assert ranks_transport(routed(environ, hosts=hosts, transport="mpi")) == "mpi"
 
 
 def test_pals_refuses_a_layout_that_it_would_change(tmp_path):

@@ -1,20 +1,21 @@
 """The hosts of the Slurm, PBS or LSF allocation that this process runs in."""
 
 import re
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from roundel.cluster.commands import ask
 from roundel.cluster.devices import visible_devices
 from roundel.cluster.hosts import Host, quote, read_lines, read_slots
 from roundel.cluster.ranges import expand_counts, expand_hosts
 
 __all__ = ["Allocation", "allocation", "expand_counts", "expand_hosts"]
 
-_SCONTROL_TIMEOUT_S = 10
 _MAX_NODE_FILE_BYTES = 128 << 20  # A line for each core of the largest machines.
+_CPU_COUNTS = {"SLURM_JOB_CPUS_PER_NODE", "SLURM_CPUS_ON_NODE"}
+_RENAMED = {"SLURM_NODELIST": "SLURM_JOB_NODELIST", "SLURM_NPROCS": "SLURM_NTASKS"}
 # As in `GRES=gpu:a100:4(IDX:0-3)`, or before Slurm 20.11 `GRES=gpu(IDX:0-3)`.
 _NODES_AND_GRES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)", re.M)
 _GPU_INDICES = re.compile(r"(?:^|,)gpu\b[^(,]*\(IDX:([0-9,-]+)\)")
@@ -33,6 +34,7 @@ def allocation(environ: Mapping[str, str], root: Path = Path("/")) -> Allocation
 
     Raises ValueError, with one line, if the scheduler's variables or files make no sense.
     """
+    environ = {new: environ[old] for old, new in _RENAMED.items() if old in environ} | {**environ}
     for scheduler, sign, read in (
         ("slurm", "SLURM_JOB_NODELIST", _slurm),
         ("pbs", "PBS_NODEFILE", _pbs),
@@ -59,9 +61,12 @@ def _slurm(environ: Mapping[str, str], _: Path) -> Mapping[str, int]:
         return _slurm_tasks(environ, names)
     gpus = _gpus_from_scontrol(environ) or _gpus_from_variables(environ, names)
     per_gpu = read_slots(environ.get("SLURM_NTASKS_PER_GPU") or "1")
-    if not any(gpus.get(name) for name in names):
-        return dict.fromkeys(names, 1)
-    return {name: gpus.get(name, 0) * per_gpu for name in names}
+    if any(gpus.get(name) for name in names):
+        return {name: gpus.get(name, 0) * per_gpu for name in names}
+    # Slurm itself always tells the CPUs too. Whoever gives only the tasks means them.
+    if environ.get("SLURM_TASKS_PER_NODE") and not environ.keys() & _CPU_COUNTS and not tasks:
+        return _slurm_tasks(environ, names)
+    return dict.fromkeys(names, 1)
 
 
 def _slurm_tasks(environ: Mapping[str, str], names: list[str]) -> Mapping[str, int]:
@@ -96,16 +101,7 @@ def _gpus_from_scontrol(environ: Mapping[str, str]) -> Mapping[str, int]:
     job = environ.get("SLURM_JOB_ID", "")
     if not job.isdecimal():
         return {}
-    try:
-        answer = subprocess.run(
-            ["scontrol", "--details", "show", "job", job],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_SCONTROL_TIMEOUT_S,
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
+    answer = ask(["scontrol", "--details", "show", "job", job], environ) or ""
     # The number of an array also lists its other jobs, which may share a node with this one.
     record = next((r for r in answer.split("\n\n") if r.startswith(f"JobId={job} ")), "")
     return {

@@ -124,6 +124,8 @@ def _transport(variables: Variables) -> str | None:
         raise variables.error(
             "CPU_OPERATIONS", "MPI or GLOO (oneCCL serves XPU tensors only, and needs no setting)"
         )
+    if (variables.text("CPU_OPERATIONS") or "").upper() == "AUTO":
+        return None
     names = [name for name in ("CPU_OPERATIONS", "CONTROLLER") if variables.text(name)]
     asked = [variables.choice(name, ("MPI", "GLOO"), "").lower() for name in names]
     return asked[0] if asked else None

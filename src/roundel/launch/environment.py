@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from roundel.core.rendezvous.foreign import detect
 from roundel.core.settings import PREFIXES, Variables
 from roundel.launch.starter import Site
 
@@ -32,11 +33,14 @@ def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in environ.items() if not _NOT_FORWARDED.fullmatch(name)}
 
 
-def rank_variables(sites: Sequence[Site], transport: str) -> Iterator[dict[str, str]]:
+def rank_variables(
+    sites: Sequence[Site], transport: str, ranks_choose: bool = False
+) -> Iterator[dict[str, str]]:
     """For each rank, site by site. Under both prefixes, so that none from another job can win."""
     size = sum(len(site.ranks) for site in sites)
     cross_sizes = Counter(local_rank for site in sites for local_rank in range(len(site.ranks)))
     cross_ranks: Counter[int] = Counter()
+    choice = {"ROUNDEL_CPU_OPERATIONS": "auto"} if ranks_choose else {}
     for site in sites:
         for local_rank, rank in enumerate(site.ranks):
             values = {
@@ -51,7 +55,8 @@ def rank_variables(sites: Sequence[Site], transport: str) -> Iterator[dict[str, 
                 "CPU_OPERATIONS": transport,
             }
             cross_ranks[local_rank] += 1
-            yield {prefix + name: str(each) for prefix in PREFIXES for name, each in values.items()}
+            own = {prefix + name: str(each) for prefix in PREFIXES for name, each in values.items()}
+            yield own | choice
 
 
 def rendezvous_variables(sites: Sequence[Site], endpoints: Sequence[str]) -> dict[str, str]:
@@ -77,8 +82,5 @@ def get_env_rank_and_size() -> tuple[int, int]:
     variables = Variables()
     if variables.text("RANK") and variables.text("SIZE"):
         return variables.integer("RANK", 0), variables.integer("SIZE", 1)
-    for prefix in ("OMPI_COMM_WORLD_", "PMI_"):
-        rank, size = os.environ.get(prefix + "RANK"), os.environ.get(prefix + "SIZE")
-        if rank and size:
-            return int(rank), int(size)
-    return 0, 1
+    task = detect(os.environ)
+    return (task.rank, task.size) if task and task.size else (0, 1)

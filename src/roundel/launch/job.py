@@ -59,6 +59,7 @@ class Job:
     call: bytes | None = field(default=None, repr=False)
     hosts: Sequence[Host] = ()
     transport: str = "gloo"
+    ranks_choose: bool = False  # Whether `init` may take another transport.
     program: Program | None = None
     ssh_port: int | None = None
     ssh_identity: str | None = None
@@ -101,7 +102,7 @@ class Job:
     def ssh_options(self, identity: str | None) -> list[str]:
         words = ["-oBatchMode=yes", f"-oConnectTimeout={math.ceil(self.connect_timeout_s)}"]
         if self.ssh_port is not None:
-            words.append(f"-p{self.ssh_port}")
+            words += ["-p", str(self.ssh_port)]
         return words if identity is None else [*words, "-i", identity]
 
 

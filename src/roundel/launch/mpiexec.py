@@ -4,18 +4,19 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from roundel.cluster.commands import ask
 from roundel.cluster.hosts import Host
 from roundel.core import mpi
 from roundel.launch.job import Job, LaunchError
 from roundel.launch.names import is_this_host
 
 HYDRA, INTEL, OPEN_MPI, PALS = "MPICH", "Intel MPI", "Open MPI", "PALS"
+UNKNOWN = "unknown"  # Such as a site's wrapper.
 # By a phrase of `mpiexec --version`.
 _KINDS = {
     "Intel(R) MPI": INTEL,
@@ -29,22 +30,27 @@ _RANK_VARIABLES = {
     HYDRA: ("PMI_RANK", "PMI_ID", "PMIX_RANK"),
     INTEL: ("PMI_RANK", "PMI_ID"),
     OPEN_MPI: ("OMPI_COMM_WORLD_RANK",),
-    PALS: ("PALS_RANKID",),
+    PALS: ("PALS_RANKID", "PMI_RANK"),
+    UNKNOWN: ("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"),
 }
 _NAMES = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
 _LIBRARY = re.compile(r" (/.*/libmpi(?:ch|_ibm|_cray|_gnu\w*)?\.so[\d.]*)$", re.MULTILINE)
-_VERSION_TIMEOUT_S = 30
+_SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))
 # Job scripts for Horovod are full of these. Open MPI 5 takes them with two dashes only.
 _ONCE_WITH_ONE_DASH = ("-bind-to", "-map-by", "-rank-by", "-mca", "-report-bindings")
 
 
 @dataclass(frozen=True)
 class Mpiexec:
-    """A `Program`. `binding` and `arguments` are the user's own words."""
+    """A `Program`. `binding` and `arguments` are the user's own words.
+
+    `knows_hosts` means that the job's hosts are those that it would take if it were given none.
+    """
 
     path: str
     kind: str
     logs_in: bool = False
+    knows_hosts: bool = False
     binding: Sequence[str] = ()
     arguments: Sequence[str] = ()
     name: str = "mpiexec"
@@ -61,12 +67,14 @@ class Mpiexec:
             else host
             for host in job.hosts
         ]
-        dialect = {OPEN_MPI: self._open_mpi, PALS: self._pals}.get(self.kind, self._hydra)
+        dialects = {OPEN_MPI: self._open_mpi, PALS: self._pals, UNKNOWN: self._plain}
+        dialect = dialects.get(self.kind, self._hydra)
         logins = _ssh_options(job, folder) if self.logs_in else None
         flags, lines = dialect(hosts, str(folder / "hosts"), environ, logins)
         (folder / "hosts").write_text("".join(f"{line}\n" for line in lines))
         # The agent enters the working directory, for it can say on which host that fails.
-        flags += ["-wdir" if self.kind in (HYDRA, INTEL) else "--wdir", "/"]
+        if self.kind != UNKNOWN:
+            flags += ["-wdir" if self.kind in (HYDRA, INTEL) else "--wdir", "/"]
         if self.kind in (HYDRA, INTEL) and len(hosts) > 1 and job.settings.gloo_interfaces:
             flags += self._unless_given("-iface", job.settings.gloo_interfaces[0])
         own = [*self.binding, *self.arguments]
@@ -115,45 +123,60 @@ class Mpiexec:
     def _pals(
         self, hosts: list[Host], file: str, _: dict[str, str], __: str | None
     ) -> tuple[list[str], list[str]]:
-        most = hosts[0].slots
-        if any(host.slots != most for host in hosts[:-1]) or hosts[-1].slots > most:
+        if not _is_even(hosts):
             raise LaunchError(
                 "PALS starts the same number of ranks on every host; only the last may have fewer."
             )
-        flags = ["--hostfile", file, "--ppn", str(most), "--no-transfer"]
+        flags = ["--hostfile", file, "--ppn", str(hosts[0].slots), "--no-transfer"]
         return flags + self._unless_given("--cpu-bind", "none"), [host.name for host in hosts]
+
+    def _plain(
+        self, hosts: list[Host], file: str, _: dict[str, str], __: str | None
+    ) -> tuple[list[str], list[str]]:
+        """No more flags than the layout needs, and those that most kinds share."""
+        if not _is_even(hosts):
+            return ["--hostfile", file], [host.name for host in hosts for _ in range(host.slots)]
+        flags = [] if self.knows_hosts else ["--hostfile", file]
+        if len(hosts) > 1:
+            flags += self._unless_given("-ppn", str(hosts[0].slots))
+        return flags, [host.name for host in hosts]
+
+
+def _is_even(hosts: Sequence[Host]) -> bool:
+    most = hosts[0].slots
+    return all(host.slots == most for host in hosts[:-1]) and hosts[-1].slots <= most
 
 
 def find(environ: Mapping[str, str], for_mpi: bool, in_pbs: bool) -> Mpiexec | None:
     """`for_mpi` means that it must fit the library. Else any will do, to start ranks for Gloo."""
     library = mpi.library() if for_mpi else None
+
+    def fits(kind: str) -> bool:
+        is_open_mpi = library is not None and library.name == "Open MPI"
+        return kind != UNKNOWN and (library is None or (kind == OPEN_MPI) == is_open_mpi)
+
     on_path = environ.get("PATH", os.defpath).split(os.pathsep)
-    # PALS is how a Cray starts ranks, whatever comes with the library.
-    if in_pbs and (first := next(_candidates(on_path), None)) and first.kind == PALS:
-        return first
+    if first := next(_candidates(on_path, environ), None):
+        # Someone has put it there on purpose, whatever comes with the library.
+        if first.kind == UNKNOWN and Path(first.path).parent not in _SYSTEM_FOLDERS:
+            return first
+        # The site's own knows how to start ranks under PBS. Open MPI's serves only its own release.
+        if in_pbs and (first.kind == PALS or (first.kind != OPEN_MPI and fits(first.kind))):
+            return first
     folders = [*(_folders_of_library() if for_mpi else []), *on_path]
     folders.append(str(Path(sys.executable).parent))
-    for candidate in _candidates(folders):
-        if library is None or (candidate.kind == OPEN_MPI) == (library.name == "Open MPI"):
-            return candidate
-    return None
+    return next((each for each in _candidates(folders, environ, first) if fits(each.kind)), None)
 
 
-def _candidates(folders: Sequence[str]) -> Iterator[Mpiexec]:
-    paths = [shutil.which(name, path=folder) for folder in folders if folder for name in _NAMES]
-    for path in dict.fromkeys(filter(None, paths)):
-        try:
-            answer = subprocess.run(
-                [path, "--version"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_VERSION_TIMEOUT_S,
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            continue
-        text = (answer.stdout + answer.stderr).decode(errors="replace")
-        if kind := next((kind for sign, kind in _KINDS.items() if sign in text), None):
-            yield Mpiexec(str(Path(path).absolute()), kind)
+def _candidates(
+    folders: Sequence[str], environ: Mapping[str, str], known: Mpiexec | None = None
+) -> Iterator[Mpiexec]:
+    found = [shutil.which(name, path=folder) for folder in folders if folder for name in _NAMES]
+    for path in dict.fromkeys(str(Path(each).absolute()) for each in found if each):
+        if known and path == known.path:
+            yield known
+        elif (text := ask([path, "--version"], environ)) is not None:
+            yield Mpiexec(path, next((k for sign, k in _KINDS.items() if sign in text), UNKNOWN))
 
 
 def _folders_of_library() -> list[str]:

@@ -124,5 +124,5 @@ def _marks(name: str, own: list[str]) -> frozenset[str]:
 
 
 def _is_always_here(text: str) -> bool:
-    address = ip_address(text)
-    return address is not None and (address.is_loopback or address.is_unspecified)
+    """People use the rest of 127.0.0.0/8 for containers and tunnels, which ssh must reach."""
+    return text in ("127.0.0.1", "127.0.1.1", "::1", "0.0.0.0", "::")  # Debian uses the second.

@@ -60,14 +60,29 @@ def route(job: Job, wishes: Wishes) -> Job:
     except ValueError as error:
         raise LaunchError(str(error)) from None
     hosts, granted = _hosts(wishes, granted)
-    transport = _transport(job, asked, several=len(hosts) > 1)
-    program = None
-    if transport == "mpi" or len(hosts) > 1 or not is_this_host(hosts[0].name):
-        program = _program(hosts, granted, transport == "mpi", wishes, environ)
-    elif granted and srun.step_size(environ) > 1:  # This task has only its own share of the host.
-        program = _program(hosts, granted, False, wishes, environ)
-    bind = job.bind and not (isinstance(program, mpiexec.Mpiexec) and program.binding)
-    return replace(job, hosts=hosts, transport=transport, program=program, bind=bind)
+    several = len(hosts) > 1
+    preferred = _transport(job, asked, several)
+    is_settled = not several or bool(asked) or _imports_mpi4py(job)
+    transport, program = preferred or "gloo", None
+    if transport == "mpi":
+        is_optional = not is_settled and _has_gloo()
+        program = _for_mpi(hosts, granted, wishes, environ, is_optional)
+        transport = "mpi" if program else "gloo"
+    # A task of a step has only its own share of the host.
+    is_enough = not several and is_this_host(hosts[0].name) and srun.step_size(environ) == 1
+    if granted and not program and not is_enough:
+        program = _without_mpi(hosts, granted, wishes, environ)
+    kind = program.kind if isinstance(program, mpiexec.Mpiexec) else None
+    # Only the ranks can tell whether such an mpiexec serves their library.
+    is_unsure = transport == "mpi" and kind in (mpiexec.PALS, mpiexec.UNKNOWN)
+    return replace(
+        job,
+        hosts=hosts,
+        transport=transport,
+        ranks_choose=not is_settled and (preferred is None or is_unsure),
+        program=program,
+        bind=job.bind and not (isinstance(program, mpiexec.Mpiexec) and program.binding),
+    )
 
 
 def is_spare_task(wishes: Wishes, environ: Mapping[str, str]) -> bool:
@@ -129,10 +144,12 @@ def _hosts(wishes: Wishes, granted: Allocation | None) -> tuple[list[Host], Allo
     return [Host(host.name, share + (i < rest)) for i, host in enumerate(granted.hosts)], granted
 
 
-def _transport(job: Job, asked: str | None, several: bool) -> str:
-    """On one host "gloo" needs no library. It means what it did to Horovod: not under mpiexec."""
-    is_needed = several or asked == "mpi"
-    if not is_needed and (asked or not _imports_mpi4py(job)):
+def _transport(job: Job, asked: str | None, several: bool) -> str | None:
+    """On one host "gloo" needs no library. It means what it did to Horovod: not under mpiexec.
+
+    None if this Python has neither. The command may have another, or never call `init`.
+    """
+    if not several and asked != "mpi" and (asked or not _imports_mpi4py(job)):
         return "gloo"
     from roundel.core.transports import choice  # Most jobs have one host, and start faster without.
 
@@ -140,9 +157,15 @@ def _transport(job: Job, asked: str | None, several: bool) -> str:
     try:
         return choice.for_launcher(environ | {"ROUNDEL_CONTROLLER": asked or ""})
     except ValueError as error:
-        if is_needed:
+        if asked:
             raise LaunchError(str(error)) from None
-        return "gloo"
+        return None
+
+
+def _has_gloo() -> bool:
+    from roundel.core.transports import torch_group
+
+    return torch_group.missing() is None
 
 
 def _imports_mpi4py(job: Job) -> bool:
@@ -176,37 +199,72 @@ def _names_mpi4py(source: str) -> bool:
     return any(module.partition(".")[0] == "mpi4py" for module in modules)
 
 
-def _program(
+def _for_mpi(
     hosts: list[Host],
     granted: Allocation | None,
-    for_mpi: bool,
     wishes: Wishes,
     environ: Mapping[str, str],
+    is_optional: bool,
+) -> Program | None:
+    """None if MPI can't be started with confidence, and the job can do without it."""
+    is_for_mpiexec = (wishes.mpi_args or "").strip() or (wishes.binding_args or "").strip()
+    if granted and _has_srun(granted, environ) and not is_for_mpiexec:
+        offered = srun.plugins(environ)
+        if plugin := srun.plugin_for_mpi(offered, environ):
+            return _srun(plugin, hosts, granted)
+        if is_optional and not offered:
+            return None
+    found = _mpiexec(hosts, granted, wishes, environ, for_mpi=True)
+    if found is None and not is_optional:
+        raise LaunchError(
+            "No mpiexec fits the MPI library that mpi4py loads. Put that library's own on the "
+            "PATH, or use --gloo."
+        )
+    return found
+
+
+def _without_mpi(
+    hosts: list[Host], granted: Allocation, wishes: Wishes, environ: Mapping[str, str]
 ) -> Program | None:
     """None means ssh."""
-    scheduler = granted.scheduler if granted else None
-    arguments = _split(wishes.mpi_args, "--mpi-args")
-    binding = _split(wishes.binding_args, "--binding-args")
-    if granted and scheduler == "slurm" and srun.is_present(environ):
-        plugin: str | None = "none"
-        if for_mpi:  # The user's own words are meant for mpiexec.
-            plugin = None if arguments or binding else srun.plugin_for_mpi(environ)
-        if plugin is not None:
-            tasks = {host.name: host.slots for host in granted.hosts}
-            return srun.Srun(plugin, any(host.slots > tasks[host.name] for host in hosts))
-    if not for_mpi and scheduler != "pbs":
-        return None
-    found = mpiexec.find(environ, for_mpi, in_pbs=scheduler == "pbs")
+    if _has_srun(granted, environ):
+        return _srun("none", hosts, granted)
+    if granted.scheduler == "pbs":
+        return _mpiexec(hosts, granted, wishes, environ, for_mpi=False)
+    return None
+
+
+def _has_srun(granted: Allocation, environ: Mapping[str, str]) -> bool:
+    return granted.scheduler == "slurm" and srun.is_present(environ)
+
+
+def _srun(plugin: str, hosts: list[Host], granted: Allocation) -> srun.Srun:
+    tasks = {host.name: host.slots for host in granted.hosts}
+    return srun.Srun(plugin, any(host.slots > tasks[host.name] for host in hosts))
+
+
+def _mpiexec(
+    hosts: list[Host],
+    granted: Allocation | None,
+    wishes: Wishes,
+    environ: Mapping[str, str],
+    for_mpi: bool,
+) -> mpiexec.Mpiexec | None:
+    found = mpiexec.find(environ, for_mpi, in_pbs=bool(granted and granted.scheduler == "pbs"))
     if found is None:
-        if for_mpi:
-            raise LaunchError(
-                "No mpiexec fits the MPI library that mpi4py loads. Put that library's own on the "
-                "PATH, or use --gloo."
-            )
         return None
-    is_remote = any(not is_this_host(host.name) for host in hosts)
-    logs_in = is_remote and granted is None and found.kind != mpiexec.PALS
-    return replace(found, logs_in=logs_in, binding=binding, arguments=arguments)
+    names = [host.name for host in hosts]
+    if granted:
+        knows_hosts = names == [host.name for host in granted.hosts[: len(hosts)]]
+    else:
+        knows_hosts = all(map(is_this_host, names))
+    return replace(
+        found,
+        logs_in=not (granted or knows_hosts) and found.kind != mpiexec.PALS,
+        knows_hosts=knows_hosts,
+        binding=_split(wishes.binding_args, "--binding-args"),
+        arguments=_split(wishes.mpi_args, "--mpi-args"),
+    )
 
 
 def _split(text: str | None, flag: str) -> list[str]:

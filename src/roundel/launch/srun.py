@@ -2,15 +2,15 @@
 
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from roundel.cluster.commands import ask
 from roundel.core import mpi
 from roundel.launch.job import Job
 
-_LIST_TIMEOUT_S = 30
+_PLUGINS = {"none", "pmi2", "pmix", "cray_shasta"}
 _INTERACTIVE_STEP = 0xFFFFFFF0  # From here on, ids mean the shell of salloc and the like.
 # srun reads these as flags. They describe the allocation or an outer step, and not this one.
 _LAYOUT = re.compile(
@@ -58,25 +58,19 @@ def is_present(environ: Mapping[str, str]) -> bool:
     return shutil.which("srun", path=environ.get("PATH")) is not None
 
 
-def plugin_for_mpi(environ: Mapping[str, str]) -> str | None:
-    """The `--mpi=` under which mpi4py's library can start, if this Slurm has one."""
+def plugins(environ: Mapping[str, str]) -> set[str]:
+    """What `--mpi=` may be. Empty if srun won't say, as a site's wrapper may not."""
+    return _PLUGINS.intersection((ask(["srun", "--mpi=list"], environ) or "").split())
+
+
+def plugin_for_mpi(offered: set[str], environ: Mapping[str, str]) -> str | None:
+    """The one of them under which mpi4py's library can start, if there is one."""
     if environ.get("SLURM_MPI_TYPE", "none") != "none":
         return environ["SLURM_MPI_TYPE"]
     library = mpi.library()
     # Intel's must be told where Slurm's PMI library is. Its own mpiexec needs no such help.
     if library is None or (library.name == "Intel(R) MPI" and "I_MPI_PMI_LIBRARY" not in environ):
         return None
-    try:
-        answer = subprocess.run(
-            ["srun", "--mpi=list"],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_LIST_TIMEOUT_S,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    offered = (answer.stdout + answer.stderr).decode(errors="replace").split()
     return library.srun_plugin if library.srun_plugin in offered else None
 
 

@@ -123,7 +123,7 @@ class Supervisor:
         common = {**threads, "PYTHONUNBUFFERED": "1"}
         common |= rendezvous_variables(self._sites, server.ticket.endpoints)
         plans = {}
-        places = rank_variables(self._sites, job.transport)
+        places = rank_variables(self._sites, job.transport, job.ranks_choose)
         for (rank, host), cpus, own in zip(self._host_of.items(), shares, places, strict=True):
             plans[rank] = RankPlan(rank, common | own | server.variables(rank), cpus)
             if job.verbose:
