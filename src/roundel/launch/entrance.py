@@ -1,10 +1,11 @@
 """Makes links between agents and the launcher, through the rendezvous's proof of a secret."""
 
 import asyncio
+import hmac
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from roundel.core.rendezvous.door import Caller, Door
 from roundel.core.rendezvous.handshake import dial
@@ -37,6 +38,17 @@ class Entrance:
         while not self._closed:
             self._door.wait()
             self._door.step()
+
+
+def toggle_job_secret(variables: Mapping[str, str], secret: str) -> dict[str, str]:
+    """Hides the job's secret among a rank's variables, for a link over TCP, or shows it again.
+
+    `secret` is the entrance's. It hides only this one value, so the pad is never used twice.
+    """
+    pad = hmac.digest(secret.encode(), b"job secret", "sha256")
+    given = bytes.fromhex(variables["ROUNDEL_SECRET_KEY"])
+    toggled = bytes(a ^ b for a, b in zip(given, pad, strict=True))
+    return {**variables, "ROUNDEL_SECRET_KEY": toggled.hex()}
 
 
 def enter(endpoints: Sequence[str], secret: str, timeout_s: float) -> socket.socket:
