@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -68,6 +69,12 @@ def working_directory() -> str:
     if spelled.is_absolute() and spelled.exists() and spelled.samefile("."):
         return str(spelled)
     return str(Path.cwd())
+
+
+def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """For the files of mpiexec and srun, which split a path at spaces or hand it to a shell."""
+    is_plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir(), re.ASCII)
+    return tempfile.TemporaryDirectory(prefix="roundel-", dir=None if is_plain else "/tmp")
 
 
 def report(kind: str, detail: str) -> str:

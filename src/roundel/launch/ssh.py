@@ -136,9 +136,13 @@ class Logins:
             self.under_way.remove(login)
         return Peer(link, login.remarks, host.name), hello
 
-    async def check(self, host: Host) -> None:
-        peer, _ = await self.open(host, [])
+    async def check(self, host: Host) -> str:
+        """Gives the name by which the host knows itself."""
+        if is_this_host(host.name):
+            return socket.gethostname()
+        peer, hello = await self.open(host, [])
         peer.link.close()
+        return str(hello["host"])
 
     def explain_silence(self) -> HostError:
         hosts = name_some([login.host.name for login in self.under_way])
