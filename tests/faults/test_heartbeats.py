@@ -29,6 +29,7 @@ def test_every_other_rank_gets_an_error_that_names_a_frozen_one(frozen, layout, 
     """
     job = jobs.script(4, source, env=QUICK, cwd=tmp_path, timeout=60, **layout)
     assert job.returncode != 0
+    assert job.stderr.endswith(f"Process name: {frozen}\nExit code: 137\n"), job.stderr
     errors = [path.read_text() for path in tmp_path.glob("error.*")]
     assert len(errors) == 3
     assert all(f"rank {frozen} (" in error and "is frozen" in error for error in errors), errors

@@ -31,7 +31,8 @@ def test_a_deadlock_fails_the_job_with_who_waits_for_what_and_where(layout):
     """
     job = jobs.script(3, source, env=QUICK, timeout=60, **layout)
     assert job.returncode != 0
-    report = next(filter(lambda text: "deadlock" in text, (lines_of(job, r) for r in range(3))))
+    assert job.stderr.count("deadlock") == 1 and "Process name" not in job.stderr
+    report = job.stderr.partition("The job failed: the ranks are in a deadlock")[2]
     assert re.search(r'allreduce "loss": ranks 0-1( \(host0\))? wait for rank 2', report)
     assert re.search(r'allreduce "accuracy": rank 2( \(host1\))? waits for ranks 0-1', report)
     alone, together = re.search(r"\nRank 2.*?:\n(.*)\nRanks 0-1.*?:\n(.*)", report, re.S).groups()

@@ -126,7 +126,8 @@ def test_nothing_is_left_when_the_ranks_end(launcher, tmp_path, code):
 def test_a_signal_to_the_launchers_group_lets_ranks_save_and_leaves_nothing(
     launcher, tmp_path, number
 ):
-    save = "signal.signal(signal.SIGTERM, lambda *_: (os.mkdir(f'saved{rank}'), os._exit(0)))"
+    passed_on = signal.SIGTERM if number == signal.SIGKILL else number
+    save = f"signal.signal({passed_on:d}, lambda *_: (os.mkdir(f'saved{{rank}}'), os._exit(0)))"
     code = save + FAMILY + "time.sleep(300)"
     process = launcher.start("-np", "2", python=code, start_new_session=True)
     family = Family(process, 2)
@@ -142,16 +143,17 @@ def test_a_signal_to_the_launchers_group_lets_ranks_save_and_leaves_nothing(
 
 def test_what_ignores_sigterm_is_killed(launcher):
     code = "signal.signal(signal.SIGTERM, signal.SIG_IGN)" + FAMILY + "time.sleep(300)"
-    process = launcher.start("-np", "1", python=code)
+    process = launcher.start("-np", "1", "--grace-time", "0.5", python=code)
     family = Family(process, 1)
     process.terminate()
-    assert process.wait(60) == 128 + signal.SIGTERM
+    assert process.wait(20) == 128 + signal.SIGTERM
     assert family.alive() == []
+    assert b"The grace time ran out for rank 0" in process.stderr.read()
 
 
 def test_a_second_ctrl_c_cuts_the_grace_time_short(launcher):
     code = """
-        signal.signal(signal.SIGTERM, lambda *_: (print("saving"), time.sleep(4), print("saved")))
+        signal.signal(signal.SIGINT, lambda *_: (print("saving"), time.sleep(20), print("saved")))
         print("ready")
         while True:
             time.sleep(0.05)

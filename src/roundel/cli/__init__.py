@@ -1,36 +1,56 @@
 """The commands `roundel` and `horovodrun`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import roundel
-from roundel.cli import run
-from roundel.cli.parser import Parser
 
 __all__ = ["horovodrun", "main"]
 
 _HOROVOD_VERSION = "0.28.1"  # The release whose interface `horovodrun` has.
-_COMMANDS = {"run": run}
+_ENDED_BY_CTRL_C = 130
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """The `roundel` command. Exits with its status."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    _execute(_roundel, argv)
+
+
+def horovodrun(argv: Sequence[str] | None = None) -> NoReturn:
+    """The `horovodrun` command, which is `roundel run`. Exits with its status."""
+    _execute(_horovodrun, argv)
+
+
+def _execute(command: Callable[[list[str]], int], argv: Sequence[str] | None) -> NoReturn:
+    """The commands import what they need themselves, so that Ctrl-C is quiet meanwhile too."""
+    try:
+        sys.exit(command(list(sys.argv[1:] if argv is None else argv)))
+    except KeyboardInterrupt:
+        sys.exit(_ENDED_BY_CTRL_C)
+
+
+def _roundel(words: list[str]) -> int:
+    from roundel.cli import run
+    from roundel.cli.parser import Parser
+
+    modules = {"run": run}
     parser = Parser(
         prog="roundel",
         description="Data-parallel training. `roundel COMMAND --help` tells more.",
     )
     parser.add_argument("-v", "--version", action="version", version=roundel.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         commands.add_parser(name, help=module.__doc__)
-    if not words or words[0] not in _COMMANDS:
+    if not words or words[0] not in modules:
         parser.parse_args(words[:1])
         parser.error("Give a command, as in `roundel run -np 2 python train.py`.")
-    sys.exit(_COMMANDS[words[0]].main(words[1:], f"roundel {words[0]}", roundel.__version__))
+    status: int = modules[words[0]].main(words[1:], f"roundel {words[0]}", roundel.__version__)
+    return status
 
 
-def horovodrun(argv: Sequence[str] | None = None) -> NoReturn:
-    """The `horovodrun` command, which is `roundel run`. Exits with its status."""
-    sys.exit(run.main(sys.argv[1:] if argv is None else argv, "horovodrun", _HOROVOD_VERSION))
+def _horovodrun(words: list[str]) -> int:
+    from roundel.cli import run
+
+    return run.main(words, "horovodrun", _HOROVOD_VERSION)

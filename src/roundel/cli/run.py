@@ -13,9 +13,11 @@ from roundel.cli import check_build, config_file, tuning
 from roundel.cli.parser import Parser, number
 from roundel.core.settings import SettingError
 from roundel.launch.job import NO_ELASTIC, Failure, HostError, Job, LaunchError, identity_file
+from roundel.launch.keeper import FORWARDED
 from roundel.launch.mpiexec import Mpiexec
 from roundel.launch.route import Wishes, is_spare_task, route
 from roundel.launch.supervisor import Supervisor
+from roundel.launch.tracebacks import excerpt
 
 REFUSED = {
     "--jsrun": "Roundel doesn't start ranks through jsrun. Leave it out: in an LSF job, the "
@@ -56,16 +58,17 @@ def main(words: Sequence[str], prog: str, version: str) -> int:
     except HostError as error:
         _report(f"{prog}: {error}")
         return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     if outcome is None:
         return 0
     if isinstance(outcome, Failure):
+        lines = excerpt(outcome.last_errors, or_any_text=outcome.code > 0)
+        if lines and outcome.rank is not None:
+            _report("\n    ".join([f"{prog}: Rank {outcome.rank} ended with:", *lines]))
         _report(f"{prog}: {outcome}")
         return outcome.status if job.transport == "mpi" else 1  # As mpirun and Horovod do.
     # A reader that has stopped reading must not keep the launcher from obeying the signal.
     if outcome.signal != signal.SIGPIPE and _stderr_has_room():
-        _report(f"{prog}: The job was ended by {outcome.signal.name}.")
+        _report(f"{prog}: {outcome}")
     return 128 + outcome.signal
 
 
@@ -156,7 +159,7 @@ def _wishes(options: argparse.Namespace) -> Wishes:
 @contextlib.contextmanager
 def _interrupts_go_to(supervisor: Supervisor) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for each in (signal.SIGINT, signal.SIGTERM):
+        for each in FORWARDED:
             before = signal.signal(each, lambda received, _: supervisor.interrupt(received))
             stack.callback(signal.signal, each, before)
         yield

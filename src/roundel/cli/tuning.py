@@ -1,8 +1,10 @@
 """The flags of `roundel run` that do nothing but set a variable for the ranks."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from roundel.cli.parser import Parser, number
 from roundel.core.settings import LOG_LEVELS
@@ -13,6 +15,13 @@ _COUNT, _AMOUNT = number(int), number(float)
 
 def _mebibytes(text: str) -> int:
     return int(number(float, 0, 1 << 30)(text) * (1 << 20))
+
+
+def _folder(text: str) -> Path:
+    """Absolute, so that a script which changes its directory still finds it."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must name a folder.")
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def _log_level(text: str) -> str:
@@ -61,6 +70,28 @@ def _plain_switch(name: str, key: str, help: str = argparse.SUPPRESS) -> Switch:
 
 VALUES = (
     Value("--start-timeout", "START_TIMEOUT", None, _AMOUNT, "seconds to wait for ranks to start"),
+    Value(
+        "--heartbeat-timeout",
+        "HEARTBEAT_TIMEOUT",
+        None,
+        _AMOUNT,
+        "seconds after which a silent rank or host fails the job",
+    ),
+    Value("--grace-time", "GRACE_TIME", None, _AMOUNT, "seconds for ranks to save after a signal"),
+    Value(
+        "--checkpoint-dir",
+        "CHECKPOINT_DIR",
+        "checkpoint.dir",
+        _folder,
+        "write the commits of elastic.run to this folder, and resume from it",
+    ),
+    Value(
+        "--checkpoint-interval",
+        "CHECKPOINT_INTERVAL",
+        "checkpoint.interval",
+        _AMOUNT,
+        "seconds between checkpoints",
+    ),
     Value(
         "--cycle-time-ms",
         "CYCLE_TIME",
@@ -111,6 +142,11 @@ VALUES = (
 )
 
 SWITCHES = (
+    _plain_switch(
+        "checkpoint-allow-pickle",
+        "checkpoint.allow_pickle",
+        "let checkpoints hold pickles, which run code when they are loaded",
+    ),
     _plain_switch(
         "timeline-mark-cycles", "timeline.mark_cycles", "mark the engine's rounds in the timeline"
     ),

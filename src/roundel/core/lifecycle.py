@@ -140,7 +140,7 @@ def _connect(members: Sequence[int] | None, communicator: Any, settings: Setting
     except BaseException:
         membership.close()
         raise
-    return world.World(engine, membership, settings, Monitor(engine))
+    return world.World(engine, membership, settings, Monitor(engine, membership))
 
 
 def _set_up(job: world.World, communicator: Any, sets: list[ProcessSet]) -> None:

@@ -5,7 +5,8 @@ import threading
 import traceback
 from types import FrameType
 
-from roundel._native import Engine
+from roundel._native import Cause, Engine
+from roundel.core.rendezvous import Membership
 
 _MOST_FRAMES = 12
 _MOST_CHARACTERS = 3000
@@ -15,10 +16,11 @@ _IDLE = ("threading", "queue", "selectors", "concurrent.futures.thread", "multip
 
 
 class Monitor:
-    """Gives the engine this rank's stacks in a stall."""
+    """Gives the engine this rank's stacks in a stall, and tells the launcher of a fault."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, membership: Membership) -> None:
         self._engine = engine
+        self._membership = membership
         self._thread = threading.Thread(target=self._serve, name="roundel-monitor", daemon=True)
         self._thread.start()
 
@@ -29,6 +31,10 @@ class Monitor:
     def _serve(self) -> None:
         while self._engine.await_stall():
             self._engine.give_stacks(describe_threads())
+        fault = self._engine.fault()
+        # A stall's report is long, and rank 0 has written it.
+        if fault and (fault.cause is not Cause.STALL or self._membership.rank == 0):
+            self._membership.report(fault)
 
 
 def describe_threads() -> str:

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from roundel.core import exits
 from roundel.core.settings import Settings, Variables
 
 if TYPE_CHECKING:
@@ -237,26 +238,18 @@ def note_failure() -> None:
     _job_failed = True
 
 
-def _uncaught_exception() -> BaseException | None:
-    """Test runners and prompts also record exceptions, which didn't end the program."""
-    traceback = getattr(sys, "last_traceback", None)
-    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
-        return None
-    return sys.last_value
-
-
 def _finish() -> None:
     MPI = module()
     if MPI is None or _is_forked_child:
         return
-    error = _uncaught_exception()
-    if (error or _job_failed) and Variables().text("RENDEZVOUS"):
+    error, status = exits.uncaught_exception(), exits.exit_status()
+    if (error or status or _job_failed) and Variables().text("RENDEZVOUS"):
         # Our launcher ends the others. MPI_Abort would have its agents killed before they report.
-        if not (error and _started_here):  # Else the status is 1 anyway, and nothing finalizes.
+        if not ((error or status) and _started_here):  # Else Python's own exit will do.
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()
-            os._exit(1)
+            os._exit(status or 1)
     elif (error or _job_failed) and MPI.COMM_WORLD.size > 1:
         # Merely leaving would strand the ranks that wait in MPI_Finalize, for srun lets them live.
         importlib.import_module("mpi4py.run").set_abort_status(error or 1)
@@ -270,6 +263,9 @@ def _disown() -> None:
     _is_forked_child = True
 
 
+# A rank that exits with an error must not wait in MPI_Finalize for ranks that wait for it.
+if Variables().text("RENDEZVOUS") and Variables().text("CPU_OPERATIONS") == "mpi":
+    exits.watch_sys_exit()
 # Exit handlers run in reverse, so this follows `shutdown` and the script's own.
 atexit.register(_finish)
 os.register_at_fork(after_in_child=_disown)

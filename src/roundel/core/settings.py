@@ -72,6 +72,7 @@ class Settings:
 
     start_timeout_s: float
     heartbeat_timeout_s: float
+    grace_s: float  # Here 0 means none.
     hold_s: float
     stall_warning_s: float
     stall_shutdown_s: float
@@ -86,6 +87,9 @@ class Settings:
     mpi_threads_disabled: bool
     gloo_timeout_s: float
     gloo_interfaces: tuple[str, ...]
+    checkpoint_dir: str | None
+    checkpoint_interval_s: float  # 0 means as often as the disk allows.
+    checkpoint_allows_pickle: bool
 
     @classmethod
     def read(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -99,6 +103,7 @@ class Settings:
         return cls(
             start_timeout_s=variables.number("START_TIMEOUT", 600),
             heartbeat_timeout_s=variables.number("HEARTBEAT_TIMEOUT", 20),
+            grace_s=variables.number("GRACE_TIME", 30),
             hold_s=variables.number("CYCLE_TIME", 0) / 1000,
             stall_warning_s=stall_warning_s,
             stall_shutdown_s=stall_shutdown_s if stall_shutdown_s >= stall_warning_s else 0,
@@ -115,6 +120,9 @@ class Settings:
             mpi_threads_disabled=variables.switch("MPI_THREADS_DISABLE"),
             gloo_timeout_s=variables.number("GLOO_TIMEOUT_SECONDS", 30),
             gloo_interfaces=tuple((variables.text("GLOO_IFACE") or "").replace(",", " ").split()),
+            checkpoint_dir=variables.text("CHECKPOINT_DIR"),
+            checkpoint_interval_s=variables.number("CHECKPOINT_INTERVAL", 60),
+            checkpoint_allows_pickle=variables.switch("CHECKPOINT_ALLOW_PICKLE"),
         )
 
 

@@ -6,6 +6,7 @@ launcher and relays for the others, so that the launcher has one connection for 
 """
 
 import asyncio
+import bisect
 import contextlib
 import errno
 import json
@@ -25,13 +26,15 @@ from roundel.core.rendezvous.handshake import UnreachableError
 from roundel.core.rendezvous.wiring import new_segment
 from roundel.launch import bootstrap
 from roundel.launch.children import Child, Children, unspell, unspell_all
-from roundel.launch.entrance import Entrance, enter
-from roundel.launch.environment import CALL_FDS
+from roundel.launch.entrance import Entrance, enter, toggle_job_secret
+from roundel.launch.environment import CALL_FDS, launcher_endpoint
 from roundel.launch.job import LaunchError
+from roundel.launch.keeper import ENDING, FORWARDED
 from roundel.launch.link import CHUNK_BYTES, Link, Message
 from roundel.launch.starter import Exit, Finished
 
 _CALL_AGAIN_S = 0.01
+_KNOCK_S = 3.0
 _FOR_THE_RANKS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)  # They must not end the agent.
 _LAST_READS = 32  # Enough to empty a pipe. A process outside the job might never stop filling it.
 
@@ -53,15 +56,17 @@ class _Agent:
 
     async def run(self, link: Link, listener: socket.socket | None, secret: str) -> None:
         """Stays until the launcher hangs up, or mpiexec would kill ranks that are still saving."""
-        self._link = link
-        for number in (signal.SIGTERM, signal.SIGINT):
-            self._loop.add_signal_handler(number, self._on_signal)
+        self._link, self._secret = link, secret
+        for number in FORWARDED:
+            self._loop.add_signal_handler(number, self._on_signal, number)
         entrance = listener and Entrance([listener], secret, lambda s: self._spawn(self._relay(s)))
         link.send(_hello(self._ranks))
         while frame := await link.receive():
             for other in self._others:
                 other.send(*frame)
             self._obey(*frame)
+            if frame[0].get("silence_s") and (listener or not secret):  # Not through a relay.
+                self._spawn(self._listen_for_beats(frame[0]))
             for other in list(self._others):
                 await other.drain()
         if entrance:
@@ -74,11 +79,20 @@ class _Agent:
         await self._done.wait()
         self._children.close()
 
-    def _on_signal(self) -> None:
+    def _on_signal(self, number: int) -> None:
         if self._started:
-            self._children.stop()
-        else:
+            if number in ENDING:
+                self._link.send({"kind": "signal", "number": number})
+            self._children.forward(number)
+        elif number in ENDING:
             self._link.close()
+
+    async def _listen_for_beats(self, plan: Message) -> None:
+        endpoint = launcher_endpoint(plan["ranks"][str(self._ranks[0])]["variables"])
+        while True:
+            await self._link.beat_until_silence(plan["silence_s"])
+            if not (endpoint and await _is_listening(*endpoint)):
+                return self._link.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -107,12 +121,18 @@ class _Agent:
             case "pause" | "resume":
                 self._paused = order["kind"] == "pause"
                 self._regulate()
-            case "stop" | "kill" if not self._started:
+            case "stop" if not self._started:
                 self._finish()
             case "stop":
                 self._children.stop()
-            case "kill":
-                self._children.kill()
+            case "kill" if not self._started and order["rank"] is None:
+                self._finish()
+            case "kill" if order["rank"] in (None, *self._ranks):
+                self._children.kill(order["rank"])
+            case "signal" if self._started:
+                self._children.forward(order["number"])
+            case "signal" if order["number"] in ENDING:
+                self._finish()
 
     def _start(self, plan: Message) -> None:
         environ = unspell_all(plan["defaults"]) | _own_environ() | unspell_all(plan["environ"])
@@ -131,6 +151,8 @@ class _Agent:
             for rank in self._ranks:
                 own = plan["ranks"][str(rank)]
                 variables, fds = unspell_all(own["variables"]), []
+                if self._secret:
+                    variables = toggle_job_secret(variables, self._secret)
                 if self._call.tell():
                     fds = [self._call.fileno(), pipe(rank, "result")]
                     variables[CALL_FDS] = " ".join(map(str, fds))
@@ -140,7 +162,7 @@ class _Agent:
             stdin, feed = os.pipe()
             theirs.callback(os.close, stdin)
             try:
-                self._children.start(command, environ, children, stdin)
+                self._children.start(command, environ, children, stdin, grace_s=plan["grace_s"])
             except LaunchError as error:
                 self._link.send({"kind": "refusal", "reason": str(error)})
                 self._finish()
@@ -212,6 +234,16 @@ class _Agent:
                 self._end(fd)
         self._link.send({"kind": "done", "ranks": self._ranks})
         self._done.set()
+
+
+async def _is_listening(address: str, port: int) -> bool:
+    """A launcher that is only suspended, as by Ctrl-Z, still has a kernel that answers for it."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), _KNOCK_S)
+    except (OSError, asyncio.TimeoutError):
+        return False
+    writer.close()
+    return True
 
 
 def _hello(ranks: list[int]) -> Message:
@@ -298,6 +330,7 @@ async def _main(ticket: Message, inherited_fds: list[int]) -> str | None:
     rank = next((os.environ[name] for name in names if name in os.environ), None)
     if rank is None:
         return bootstrap.report("other", f"its task was given no rank in {names[0]}.")
+    ticket["meeting_place"] += f"-{bisect.bisect(ticket['first_ranks'], int(rank))}"
     try:
         connection, listener = _call_launcher(ticket)
     except UnreachableError as error:
@@ -317,6 +350,9 @@ def main() -> None:
     # When MPI fails, mpiexec kills its tasks' groups. The agent is to live, and say what happened.
     if "ranks" not in ticket:
         if child := os.fork():
+            # Slurm kills a step whose tasks have ended, and may signal nothing but their groups.
+            for number in FORWARDED if ticket["heeds_signals"] else ():
+                signal.signal(number, lambda received, _: os.kill(child, received))
             os._exit(bool(os.waitpid(child, 0)[1]))
         os.setsid()
     sys.exit(asyncio.run(_main(ticket, _inherited_fds())))

@@ -50,16 +50,19 @@ class Children:
         children: Sequence[Child],
         stdin: int | None = None,
         linger_s: float = 0,
+        grace_s: float = 0,
     ) -> None:
         """Returns once all run, or raises LaunchError. Only rank 0 reads `stdin`.
 
         If this process dies, they get `linger_s` to end by themselves before they are stopped.
+        After SIGINT or SIGTERM, they get `grace_s`.
         """
         plan = {
             "command": [spell(word) for word in command],
             "environ": spell_all(environ),
             "ranks": [vars(each) | {"variables": spell_all(each.variables)} for each in children],
             "linger_s": linger_s,
+            "grace_s": grace_s,
         }
         fds = [fd for each in children for fd in (each.stdout, each.stderr, *each.fds)]
         with self._keepers_end as end:
@@ -80,10 +83,13 @@ class Children:
         self._listener.start()
 
     def stop(self) -> None:
-        self._order(keeper.STOP)
+        self._order(kind="stop")
 
-    def kill(self) -> None:
-        self._order(keeper.KILL)
+    def kill(self, rank: int | None = None) -> None:
+        self._order(kind="kill", rank=rank)
+
+    def forward(self, number: int) -> None:
+        self._order(kind="signal", number=number)
 
     def close(self) -> None:
         """Stops them, and returns when nothing is left of them."""
@@ -97,9 +103,9 @@ class Children:
         if self._keeper is not None:
             self._keeper.wait()
 
-    def _order(self, order: bytes) -> None:
+    def _order(self, **order: object) -> None:
         with contextlib.suppress(ConnectionError):  # The keeper goes when the last process has.
-            self._channel.send(order, socket.MSG_NOSIGNAL)
+            self._channel.sendall(json.dumps(order).encode() + b"\n", socket.MSG_NOSIGNAL)
 
     def _listen(self) -> None:
         with contextlib.suppress(ConnectionError):

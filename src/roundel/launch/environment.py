@@ -60,7 +60,7 @@ def rank_variables(
 
 
 def rendezvous_variables(sites: Sequence[Site], endpoints: Sequence[str]) -> dict[str, str]:
-    """For scripts that take Horovod's variables to find the launcher. Roundel doesn't read them."""
+    """For scripts that take Horovod's variables to find the launcher."""
     ports = {
         address: port for address, _, port in (e.rpartition(":") for e in endpoints) if address
     }
@@ -69,6 +69,14 @@ def rendezvous_variables(sites: Sequence[Site], endpoints: Sequence[str]) -> dic
     if address is None:
         return {}
     return {"HOROVOD_GLOO_RENDEZVOUS_ADDR": address, "HOROVOD_GLOO_RENDEZVOUS_PORT": ports[address]}
+
+
+def launcher_endpoint(variables: Mapping[str, str]) -> tuple[str, int] | None:
+    """Reads what `rendezvous_variables` gave."""
+    address = variables.get("HOROVOD_GLOO_RENDEZVOUS_ADDR")
+    return (
+        (address.strip("[]"), int(variables["HOROVOD_GLOO_RENDEZVOUS_PORT"])) if address else None
+    )
 
 
 def set_variable(environ: dict[str, str], name: str, value: object) -> None:

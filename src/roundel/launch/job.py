@@ -1,6 +1,5 @@
 """What to run, and what came of it."""
 
-import contextlib
 import functools
 import math
 import os
@@ -12,6 +11,7 @@ from typing import Protocol
 
 from roundel.cluster.hosts import Host
 from roundel.core.rendezvous import MAX_LOCAL_RANKS, MAX_RANKS
+from roundel.core.rendezvous.ranks import name_ranks
 from roundel.core.settings import Settings
 
 NO_ELASTIC = "this release has no elastic mode"
@@ -118,40 +118,44 @@ def identity_file(path: str | os.PathLike[str] | None) -> str | None:
 
 @dataclass(frozen=True)
 class Failure:
-    """The first rank to fail. A negative `code` is the signal that killed it.
+    """A failed job. `rank` is the one to blame, with its exit `code`; a stall has none.
 
-    `left_earlier` is a rank that went before it and was not seen to fail, which
-    may well be the cause.
+    A negative `code` is the signal that killed it. `last_errors` ends its standard error.
     """
 
-    rank: int
-    code: int
-    host: str
-    left_earlier: int | None
-    last_errors: str
+    why: str
+    rank: int | None = None
+    code: int = 1
+    last_errors: str = ""
 
     @property
     def status(self) -> int:
-        """As a shell would give it."""
-        return self.code if self.code >= 0 else 128 - self.code
+        """As a shell would give it, and never 0."""
+        return _as_status(self.code) or 1
 
     def __str__(self) -> str:
-        how = f"exited with status {self.code}"
-        if self.code < 0:
-            how = f"was killed by signal {-self.code}"
-            with contextlib.suppress(ValueError):
-                how = f"was killed by {signal.Signals(-self.code).name}"
-        lines = [f"The job failed: rank {self.rank} on {self.host} {how}."]
-        if self.left_earlier is not None:
-            lines.append(
-                f"Rank {self.left_earlier} had left the job before that. "
-                "If others still needed it, that is the cause."
-            )
-        return "\n".join([*lines, f"Process name: {self.rank}", f"Exit code: {self.status}"])
+        lines = [f"The job failed: {self.why}"]
+        if self.rank is not None:
+            lines += [f"Process name: {self.rank}", f"Exit code: {_as_status(self.code)}"]
+        return "\n".join(lines)
+
+
+def _as_status(code: int) -> int:
+    return code if code >= 0 else 128 - code
 
 
 @dataclass(frozen=True)
 class Interruption:
-    """The job was ended from outside. SIGPIPE means that the reader of its output went away."""
+    """The job was ended from outside. SIGPIPE means that the reader of its output went away.
+
+    `killed` are the ranks that had not ended when their grace time did.
+    """
 
     signal: signal.Signals
+    killed: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        text = f"The job was ended by {self.signal.name}."
+        if self.killed:
+            text += f" The grace time ran out for {name_ranks(self.killed)}; see --grace-time."
+        return text

@@ -1,7 +1,8 @@
 """The connection between the launcher and an agent. A frame is a JSON object and some bytes.
 
-agent:    hello, then output, exit, read (it wants more input), refusal, lost; last of all, done
-launcher: call, start, then input, pause, resume, stop, kill; it hangs up when all are done
+agent:    hello, then output, exit, read (it wants more input), refusal, lost, signal; at last, done
+launcher: call, start, then input, pause, resume, signal, stop, kill; it hangs up when all are done
+both:     beat
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from typing import Any
 CHUNK_BYTES = 1 << 16
 MAX_FRAME_BYTES = 32 << 20  # Above the largest command and environment that Linux runs.
 _BEHIND_BYTES = 1 << 20
+_LONGEST_BEAT_S, _FEWEST_BEATS = 1.0, 10
 # Begins each frame, so that whatever else a login shell prints can be skipped.
 _MARK = b"\0roundel\0"
 _SIZES = struct.Struct("!II")
@@ -27,6 +29,8 @@ class Link:
         self._reader = reader
         self._writer = writer
         self._draining = asyncio.Lock()
+        self._hears_beats = False
+        self._silence_s = 0.0
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Link":
@@ -59,10 +63,25 @@ class Link:
             if text_size + data_size <= MAX_FRAME_BYTES:
                 message = json.loads(await self._reader.readexactly(text_size))
                 if isinstance(message, dict):
+                    self._silence_s = 0
+                    self._hears_beats |= message.get("kind") == "beat"
                     return message, await self._reader.readexactly(data_size)
         return None
 
+    async def beat_until_silence(self, timeout_s: float) -> None:
+        """Returns when the other end, having begun to beat, has been silent for so long.
+
+        It counts its own beats and reads no clock, so a suspension of both ends is no silence.
+        """
+        beat_s = min(_LONGEST_BEAT_S, timeout_s / _FEWEST_BEATS)
+        self._silence_s = 0
+        while self._silence_s <= timeout_s:
+            self.send({"kind": "beat"})
+            await asyncio.sleep(beat_s)
+            self._silence_s += beat_s * self._hears_beats
+
     def close(self) -> None:
+        self._reader.set_exception(ConnectionAbortedError())  # It may have a pipe of its own.
         if not self._writer.is_closing():
             self._writer.transport.abort()
 

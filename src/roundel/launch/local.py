@@ -40,7 +40,9 @@ class LocalStarter:
                     variables[CALL_FDS] = " ".join(map(str, fds))
                 streams = pipe(rank, "stdout"), pipe(rank, "stderr")
                 children.append(Child(rank, *streams, variables, plan.cpus, fds))
-            self._children.start(job.command, job.full_environ, children)
+            self._children.start(
+                job.command, job.full_environ, children, grace_s=job.settings.grace_s
+            )
         self._started = True
 
     def stop(self) -> None:
@@ -49,8 +51,11 @@ class LocalStarter:
         else:
             self._notify(Finished())
 
-    def kill(self) -> None:
-        self._children.kill()
+    def forward(self, number: int) -> None:
+        self._children.forward(number)
+
+    def kill(self, rank: int | None = None) -> None:
+        self._children.kill(rank)
 
     def close(self) -> None:
         self._children.close()

@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
+from roundel.core.rendezvous.ranks import name_ranks
 from roundel.launch.job import Job, LaunchError
 from roundel.launch.lines import Merger, Source
+from roundel.launch.tracebacks import Repeats
 
 _STREAMS = ("stdout", "stderr")
 _READ_BYTES = 1 << 16
@@ -68,6 +70,7 @@ class Output:
         second = first if _streams_share_a_file() else Merger(job.timestamps)
         self._mergers = {"stdout": first, "stderr": second}
         self._streams: dict[_Key, _Stream] = {}
+        self._repeats = Repeats()
         self._unended: set[_Key] = set()
         self._pipes: dict[int, _Key] = {}  # By the descriptor that is read.
         self._fed: deque[tuple[_Key, bytes]] = deque()
@@ -203,7 +206,13 @@ class Output:
             if last_call and not self._pipes:
                 for key in list(self._unended):
                     self._take(key, b"", now)
-            due = min([merger.flush(now) for merger in mergers])
+            for rank, text in self._repeats.release(now):
+                stream = self._streams[rank, "stderr"]
+                stream.merger.add(stream.source, text, now)
+            due = min([merger.flush(now) for merger in mergers] + [self._repeats.due])
+        if ranks := self._repeats.dropped:
+            where = "The files have" if self._job.output_dir else "--output-filename keeps"
+            self.say(f"Left out what {name_ranks(ranks)} repeated of a traceback. {where} it all.")
 
     def _take(self, key: _Key, data: bytes, now: float) -> None:
         if not data:
@@ -215,6 +224,10 @@ class Output:
         stream.copy.write(data)
         if key[1] == "stderr":
             stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
+            if shown := self._repeats.take(key[0], data, now):
+                stream.merger.add(stream.source, shown, now)
+            if data:
+                return
         stream.merger.add(stream.source, data, now)
 
 

@@ -15,12 +15,22 @@ from roundel.core.rendezvous.ranks import name_ranks, name_some
 from roundel.launch.children import spell, spell_all
 from roundel.launch.environment import forwarded
 from roundel.launch.job import HostError, Job, LaunchError
-from roundel.launch.keeper import GRACE_S
+from roundel.launch.keeper import ENDING, KILL_AFTER_S
 from roundel.launch.link import CHUNK_BYTES, Link, Message
 from roundel.launch.output import Output
-from roundel.launch.starter import Exit, Finished, Notify, RankPlan, Reached, Site, Trouble
+from roundel.launch.starter import (
+    Exit,
+    Finished,
+    Notify,
+    RankPlan,
+    Reached,
+    Signalled,
+    Site,
+    Trouble,
+)
 
-STOP_WAIT_S = GRACE_S + 10  # A host that takes longer is cut off, and left to its agent.
+_LATE_S = 10.0  # A host that takes so much longer than it was given is left to its agent.
+STOP_WAIT_S = KILL_AFTER_S + _LATE_S
 _KILL_WAIT_S = 2.0
 _CHECK_AGAIN_S = 0.05
 
@@ -64,7 +74,7 @@ class AgentStarter:
         self._peers: list[Peer] = []
         self._arrived: set[int] = set()  # The ranks whose agents have said hello.
         self._busy: set[int] = set()  # Those whose agents have a plan, and are not yet done.
-        self._has_started = self._stopping = self._paused = False
+        self._has_started = self._stopping = self._paused = self._has_lost_host = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._over = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -78,10 +88,21 @@ class AgentStarter:
         self._loop.call_soon_threadsafe(self._start, plans)
 
     def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._end, "stop", STOP_WAIT_S)
+        self._loop.call_soon_threadsafe(self._end, {"kind": "stop"}, STOP_WAIT_S)
 
-    def kill(self) -> None:
-        self._loop.call_soon_threadsafe(self._end, "kill", _KILL_WAIT_S)
+    def forward(self, number: int) -> None:
+        order = {"kind": "signal", "number": number}
+        if number in ENDING:
+            self._loop.call_soon_threadsafe(self._end, order, self._job.settings.grace_s + _LATE_S)
+        else:
+            self._loop.call_soon_threadsafe(self._tell_all, order)
+
+    def kill(self, rank: int | None = None) -> None:
+        order = {"kind": "kill", "rank": rank}
+        if rank is None:
+            self._loop.call_soon_threadsafe(self._end, order, _KILL_WAIT_S)
+        else:
+            self._loop.call_soon_threadsafe(self._tell_all, order)
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -162,6 +183,8 @@ class AgentStarter:
                     self._spawn(self._wait_for_reader())
             case "exit":
                 self._notify(Exit(message["rank"], message["code"]))
+            case "signal":
+                self._notify(Signalled(message["number"]))
             case "read":
                 self._spawn(self._send_input(peer.link))
             case "refusal":
@@ -189,9 +212,16 @@ class AgentStarter:
     def _on_arrival(self) -> None:
         """All agents have said hello."""
 
-    def _lose(self, peer: Peer, ranks: list[int]) -> None:
+    async def _listen_for_beats(self, peer: Peer, timeout_s: float) -> None:
+        await peer.link.beat_until_silence(timeout_s)
+        self._has_lost_host = True
+        why = f" That host has had no heartbeat for {timeout_s:g} s: it is cut off, frozen or down."
+        self._lose(peer, peer.ranks, why)
+        peer.link.close()
+
+    def _lose(self, peer: Peer, ranks: list[int], why: str = "") -> None:
         if lost := self._busy.intersection(ranks) if self._has_started else ranks:
-            what = f"The job failed: lost contact with {name_ranks(lost)} on {peer.name}."
+            what = f"The job failed: lost contact with {name_ranks(lost)} on {peer.name}.{why}"
             self._fail(lambda: HostError(what + peer.remarks()))
             self._release(lost)
 
@@ -213,8 +243,11 @@ class AgentStarter:
                 await peer.link.drain()
             # mpiexec and srun bring the environment themselves, with the changes that they need.
             defaults = inherited[peer.is_here]
+            silence_s = 0 if peer.is_here else job.settings.heartbeat_timeout_s
             order = {
                 "kind": "start",
+                "silence_s": silence_s,
+                "grace_s": job.settings.grace_s,
                 "command": [spell(word) for word in job.command],
                 "defaults": defaults if self._passes_environ else {},
                 "environ": explicit if self._passes_environ else defaults | explicit,
@@ -224,6 +257,8 @@ class AgentStarter:
                 },
             }
             peer.link.send(order)
+            if silence_s:
+                await self._listen_for_beats(peer, silence_s)
 
         self._has_started = True
         for peer in self._peers:
@@ -231,22 +266,22 @@ class AgentStarter:
                 self._busy.update(peer.ranks)
                 self._spawn(send(peer))
 
-    def _end(self, order: str, patience_s: float) -> None:
+    def _end(self, order: Message, patience_s: float) -> None:
         self._stopping = True
         self._tell_all(order)
         self._release([])
         self._loop.call_later(patience_s, self._over.set)
 
-    def _tell_all(self, order: str) -> None:
+    def _tell_all(self, order: Message) -> None:
         for peer in self._peers:
-            peer.link.send({"kind": order})
+            peer.link.send(order)
 
     async def _wait_for_reader(self) -> None:
-        self._tell_all("pause")
+        self._tell_all({"kind": "pause"})
         while self._output.is_behind:
             await asyncio.sleep(_CHECK_AGAIN_S)
         self._paused = False
-        self._tell_all("resume")
+        self._tell_all({"kind": "resume"})
 
     async def _send_input(self, link: Link) -> None:
         """A function gets none: the input belongs to its caller."""

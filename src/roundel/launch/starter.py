@@ -58,11 +58,18 @@ class Trouble:
     explain: Callable[[], Exception]
 
 
+@dataclass(frozen=True)
+class Signalled:
+    """An agent got SIGINT or SIGTERM, most likely from the scheduler."""
+
+    number: int
+
+
 class Finished:
     """No process of the job is left. Nothing comes after it."""
 
 
-News = Reached | Exit | Trouble | Finished
+News = Reached | Exit | Trouble | Signalled | Finished
 Notify = Callable[[News], None]
 
 
@@ -78,8 +85,11 @@ class Starter(Protocol):
     def stop(self) -> None:
         """Asks every process of the job to end, and kills those that take too long."""
 
-    def kill(self) -> None:
-        """Kills every process of the job now."""
+    def forward(self, number: int) -> None:
+        """Passes a signal on, after `start`. SIGINT and SIGTERM end the job in its grace time."""
+
+    def kill(self, rank: int | None = None) -> None:
+        """Kills every process of the job now, or those of one rank."""
 
     def close(self) -> None:
         """Stops the job, and returns when nothing is left of it."""

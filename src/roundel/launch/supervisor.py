@@ -1,6 +1,7 @@
-"""Runs a job from start to end, and decides which rank is to blame if it fails."""
+"""Runs a job from start to end, whatever fails and whichever signal comes."""
 
 import contextlib
+import math
 import os
 import queue
 import resource
@@ -14,6 +15,7 @@ from roundel.core.rendezvous import Server, own_addresses
 from roundel.core.rendezvous.server import OPEN_FILES
 from roundel.launch.environment import rank_variables, rendezvous_variables
 from roundel.launch.job import Failure, Interruption, Job, LaunchError
+from roundel.launch.keeper import ENDING
 from roundel.launch.local import LocalStarter
 from roundel.launch.names import is_this_host
 from roundel.launch.output import Output
@@ -23,14 +25,21 @@ from roundel.launch.starter import (
     News,
     RankPlan,
     Reached,
+    Signalled,
     Site,
     Starter,
     Trouble,
 )
+from roundel.launch.verdict import Findings, fatal_fault, investigate, judge
 
 SUSPECT_GRACE_S = 5.0  # For a rank that left before the one that failed to show how it ends.
+_NOTICE_S = 2.0  # For the other ranks to get their errors, and to end by themselves.
+_ECHO_S = 0.1  # A wrapper such as `timeout` makes two signals of one Ctrl-C.
+_LONGEST_WAIT_S = 3600.0
 _LINGER_S = 1.0  # For what ranks leave behind, such as a `tee`, to finish its output.
 _FILES_PER_LOCAL_RANK, _FILES_PER_HOST, _OTHER_FILES = 7, 3, OPEN_FILES + 256
+
+_Event = News | Interruption | None  # None says that a rank has reported a fault.
 
 
 class Supervisor:
@@ -39,17 +48,27 @@ class Supervisor:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._is_here = len(job.hosts) == 1 and is_this_host(job.hosts[0].name)
-        self._events: queue.SimpleQueue[News | Interruption] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         self._host_of: dict[int, str] = {}
         self._codes: dict[int, int] = {}  # Of the ranks that ended without our doing.
+        self._last_codes: dict[int, int] = {}
         self._has_failed = False
+        self._ctrl_c_at = -math.inf
+        self._saving_until: float | None = None  # After SIGUSR1.
         self._sites: Sequence[Site] = ()
         self._trouble: Trouble | None = None
         self._interruption: Interruption | None = None
         self.results: list[bytearray] = []  # Of the job's call, by rank, after a success.
 
     def interrupt(self, number: int) -> None:
-        """Ends the job; a second SIGINT cuts the grace time short. Safe in a signal handler."""
+        """Passes a signal on to the ranks. Safe in a signal handler.
+
+        All but SIGUSR1 end the job, and a second SIGINT cuts the grace time short.
+        """
+        if number == signal.SIGINT:
+            before, self._ctrl_c_at = self._ctrl_c_at, time.monotonic()
+            if self._ctrl_c_at - before < _ECHO_S:
+                return
         self._events.put(Interruption(signal.Signals(number)))
 
     def run(self) -> Failure | Interruption | None:
@@ -64,7 +83,9 @@ class Supervisor:
         addresses = [] if self._is_here else own_addresses(job.full_environ)
         hosts = [host.name for host in job.hosts for _ in range(host.slots)] if addresses else []
         with contextlib.ExitStack() as stack:
-            server = stack.enter_context(Server(job.size, addresses, hosts))
+            server = stack.enter_context(
+                Server(job.size, addresses, hosts, on_fault=lambda: self._events.put(None))
+            )
             output = Output(job, lambda: self.interrupt(signal.SIGPIPE))
             stack.callback(output.close)
             stack.callback(self._drain, output)
@@ -74,18 +95,18 @@ class Supervisor:
             starter = stack.enter_context(contextlib.closing(self._starter(output, addresses)))
             starter.reach()
             while not self._sites and self._goes_on():
-                self._note(self._events.get(), server)
+                self._note(self._events.get(), server, starter)
+            findings = None
             if self._goes_on():
                 starter.start(self._plans(server, output))
-                self._watch(server)
-            blamed = self._blame(server)
-            if blamed is None and self._goes_on():
-                output.wait(_LINGER_S)
-            self._stop(starter)
-        if blamed is not None:
-            rank, left_earlier = blamed
-            code, host = self._codes[rank], self._host_of[rank]
-            return Failure(rank, code, host, left_earlier, output.last_errors(rank))
+                findings = self._watch(server, starter)
+                if not findings.has_failed and self._goes_on():
+                    output.wait(_LINGER_S)
+            self._end(starter, findings)
+        if findings and findings.has_failed and not self._blames_host(findings):
+            if self._saving_until and self._codes.get(findings.first or 0) == -signal.SIGUSR1:
+                return Interruption(signal.SIGUSR1)
+            return judge(findings, self._codes, self._last_codes, self._host_of, output.last_errors)
         if self._trouble is not None:
             raise self._trouble.explain()
         if job.call:
@@ -136,82 +157,90 @@ class Supervisor:
     def _goes_on(self) -> bool:
         return self._interruption is None and self._trouble is None
 
-    def _note(self, event: News | Interruption, server: Server) -> None:
+    def _note(self, event: _Event, server: Server, starter: Starter) -> None:
         if isinstance(event, Exit):
-            self._codes[event.rank] = event.code
+            self._codes[event.rank] = self._last_codes[event.rank] = event.code
             self._has_failed |= event.code != 0
             server.rank_exited(event.rank)
         elif isinstance(event, Reached):
             self._sites = event.sites
         elif isinstance(event, Trouble):
-            self._trouble = event
-        elif isinstance(event, Interruption):
-            self._interruption = event
+            self._trouble = self._trouble or event
+        elif isinstance(event, Signalled):
+            self._interruption = self._interruption or Interruption(signal.Signals(event.number))
+        elif event is None:
+            self._has_failed |= fatal_fault(server) is not None
+        elif isinstance(event, Interruption) and event.signal != signal.SIGUSR1:
+            self._interruption = self._interruption or event
+        elif isinstance(event, Interruption) and self._host_of:
+            self._saving_until = time.monotonic() + self._job.settings.grace_s
+            starter.forward(event.signal)
 
-    def _watch(self, server: Server) -> None:
-        """Returns when all ranks have ended, or the first to fail is known, or on a signal."""
-        deadline = None
+    def _watch(self, server: Server, starter: Starter) -> Findings:
+        """Returns when all ranks have ended, or a failure has run its course, or on a signal."""
+        failed_at, deadline, killed = None, math.inf, None
         while len(self._codes) < self._job.size and self._goes_on():
-            if self._has_failed:
-                if not self._suspects(server):
-                    return
-                deadline = deadline or time.monotonic() + SUSPECT_GRACE_S
-            try:
-                event = self._events.get(timeout=deadline and max(0, deadline - time.monotonic()))
-            except queue.Empty:
-                return
-            self._note(event, server)
+            if self._has_failed and self._events.empty():
+                findings = investigate(server, self._codes)
+                if findings.frozen not in (None, killed):
+                    starter.kill(killed := findings.frozen)
+                failed_at = failed_at or time.monotonic()
+                patience_s = _NOTICE_S if server.has_answered() else 0
+                if findings.is_open or findings.fatal:
+                    patience_s = SUSPECT_GRACE_S
+                deadline = max(failed_at + patience_s, self._saving_until or 0)
+                if not findings.has_failed:  # The ranks have formed a new world.
+                    self._has_failed, failed_at, deadline = False, None, math.inf
+                elif deadline <= time.monotonic():
+                    break
+            with contextlib.suppress(queue.Empty):
+                timeout_s = min(max(0, deadline - time.monotonic()), _LONGEST_WAIT_S)
+                self._note(self._events.get(timeout=timeout_s), server, starter)
+        if self._interruption:  # A scheduler's signal may have reached a rank before it did us.
+            own = -self._interruption.signal
+            self._codes = {rank: code for rank, code in self._codes.items() if code != own}
+        return investigate(server, self._codes)
 
-    def _in_order(self, server: Server) -> tuple[list[int], int | None]:
-        """The ranks that left before the first that is known to have failed, and that rank.
+    def _blames_host(self, findings: Findings) -> bool:
+        """Whether the ranks have only noticed the loss of a host."""
+        if self._trouble is None:
+            return False
+        if findings.frozen is not None:
+            return findings.frozen not in self._codes
+        return findings.follows and not findings.fatal
 
-        A rank that raises may take longer to exit than the ranks that fail because of it, so the
-        order of leaving counts and not that of exits. Others can notice a death before the kernel
-        closes the dead rank's connection, so a rank that a signal tore out of its world goes first,
-        and those that left a failed world go last.
-        """
-        departures = server.departures()
-        departures.sort(key=lambda each: each.follows)
-        departures.sort(key=lambda each: not (each.abrupt and self._codes.get(each.rank, 0) < 0))
-        ranks = [each.rank for each in departures]
-        # A failed rank is missing only if a process that it left behind has taken its place.
-        ranks += sorted(self._codes.keys() - ranks)
-        for position, rank in enumerate(ranks):
-            if self._codes.get(rank):
-                return ranks[:position], rank
-        return ranks, None
-
-    def _suspects(self, server: Server) -> bool:
-        earlier, first = self._in_order(server)
-        return any(rank not in self._codes for rank in earlier) or (
-            not earlier and _follows(first, server)
-        )
-
-    def _blame(self, server: Server) -> tuple[int, int | None] | None:
-        earlier, rank = self._in_order(server)
-        if rank is None or (self._trouble and _follows(rank, server)):
-            return None
-        return rank, earlier[0] if earlier else None
-
-    def _stop(self, starter: Starter) -> None:
-        starter.stop()
+    def _end(self, starter: Starter, findings: Findings | None) -> None:
+        cause = self._interruption
+        is_running = findings and not findings.has_failed and self._trouble is None
+        grace_ends = math.inf
+        if cause and cause.signal in ENDING and is_running:
+            grace_ends = time.monotonic() + self._job.settings.grace_s
+            starter.forward(cause.signal)
+        else:
+            starter.stop()
+        overdue = []
         while not isinstance(event := self._events.get(), Finished):
-            if isinstance(event, Interruption):
-                if event == self._interruption and event.signal == signal.SIGINT:
+            if isinstance(event, Exit):
+                self._last_codes[event.rank] = event.code
+                if event.code == -signal.SIGKILL and time.monotonic() > grace_ends:
+                    overdue.append(event.rank)
+            elif isinstance(event, Interruption) and event.signal != signal.SIGUSR1:
+                if self._interruption and event.signal == signal.SIGINT:
                     starter.kill()
                 self._interruption = self._interruption or event
+            elif isinstance(event, Interruption) and is_running:
+                starter.forward(event.signal)
+        if cause:
+            self._interruption = Interruption(cause.signal, overdue)
 
     def _drain(self, output: Output) -> None:
         """Waits for the reader of the output, however slow, unless a signal has asked for haste."""
         output.finish()
         while not output.wait(_LINGER_S) and self._interruption is None:
             with contextlib.suppress(queue.Empty):
-                if isinstance(event := self._events.get_nowait(), Interruption):
+                event = self._events.get_nowait()
+                if isinstance(event, Interruption) and event.signal != signal.SIGUSR1:
                     self._interruption = event
-
-
-def _follows(rank: int | None, server: Server) -> bool:
-    return any(each.follows for each in server.departures() if each.rank == rank)
 
 
 def _check_timeline(path: Path) -> None:

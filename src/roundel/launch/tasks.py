@@ -7,25 +7,25 @@ import re
 import shlex
 import socket
 import subprocess
-import tempfile
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from roundel.core.rendezvous import network
 from roundel.core.rendezvous.protocol import new_token
 from roundel.launch import bootstrap
 from roundel.launch.children import Child, Children
-from roundel.launch.entrance import Entrance
+from roundel.launch.entrance import Entrance, toggle_job_secret
 from roundel.launch.environment import forwarded
 from roundel.launch.job import HostError, Job
-from roundel.launch.link import CHUNK_BYTES, Link
-from roundel.launch.names import is_this_host
+from roundel.launch.link import CHUNK_BYTES, Link, Message
 from roundel.launch.output import Output
 from roundel.launch.remote import STOP_WAIT_S, AgentStarter, Peer
 from roundel.launch.ssh import Logins
-from roundel.launch.starter import Exit, Finished, Notify
+from roundel.launch.starter import Exit, Finished, Notify, RankPlan
 
-_EXIT_WAIT_S, _REPORT_WAIT_S = 5.0, 2.0
+_EXIT_WAIT_S, _REPORT_WAIT_S, _HOPELESS_WAIT_S = 5.0, 2.0, 1.0
 _TAIL_LINES, _LONGEST_LINE = 40, 8192
 # What srun says of `--cpu-bind=none`, and Open MPI of a race that does no harm.
 _IDLE_TALK = re.compile(r"lacks support for cpu binding|Warning: setpgid")
@@ -48,13 +48,23 @@ class TaskStarter(AgentStarter):
         self._pipe: int | None = None
         self._unshown: deque[str] = deque(maxlen=_TAIL_LINES)
         self._unfinished_line = ""
+        self._secret = new_token() + new_token()
+        self._listed_as: dict[int, str] = {}  # By rank, if some listed hosts are one machine.
+
+    def start(self, plans: Mapping[int, RankPlan]) -> None:
+        hidden = {
+            rank: replace(plan, variables=toggle_job_secret(plan.variables, self._secret))
+            for rank, plan in plans.items()
+        }
+        super().start(hidden)
 
     async def _start_agents(self) -> None:
         job, program = self._job, self._program
         if program.logs_in:  # mpiexec would hang, or fail without saying where and why.
-            others = [host for host in job.hosts if not is_this_host(host.name)]
-            await asyncio.gather(*map(self._logins.check, others))
-        secret = new_token() + new_token()
+            machines = await asyncio.gather(*map(self._logins.check, job.hosts))
+            if len(set(machines)) < len(machines):  # They stay apart, as they do under ssh.
+                self._listed_as = {r: host.name for host, ranks in job.layout() for r in ranks}
+        secret = self._secret
         listeners = network.listen_on(self._addresses or [network.LOOPBACK])
         entrance = Entrance(listeners, secret, lambda each: self._spawn(self._admit(each)))
         self._for_the_start.callback(entrance.close)
@@ -62,14 +72,15 @@ class TaskStarter(AgentStarter):
             "secret": secret,
             "endpoints": [network.endpoint_of(each) for each in listeners],
             "meeting_place": f"roundel-{new_token()}",
+            "first_ranks": [ranks[0] for _, ranks in job.layout() if self._listed_as],
             "rank_variables": program.rank_variables,
             "timeout_s": job.connect_timeout_s,
+            "heeds_signals": program.name == "srun",
         }
         environ = forwarded(job.environ) | dict(job.variables)
         environ |= {name: job.environ[name] for name in _FOR_SSH if name in job.environ}
         environ[bootstrap.SCRIPT_VARIABLE] = bootstrap.script(ticket)
-        files = tempfile.TemporaryDirectory(prefix="roundel-")
-        folder = Path(self._for_the_start.enter_context(files))
+        folder = Path(self._for_the_start.enter_context(bootstrap.scratch_folder()))
         command = [*program.prepare(job, folder, environ), *bootstrap.TASK_COMMAND]
         if job.verbose:
             self._output.say(f"Running {shlex.join(command)}")
@@ -79,13 +90,18 @@ class TaskStarter(AgentStarter):
         try:
             # If the launcher dies, the agents end the ranks, and then the program ends by itself.
             child = Child(0, theirs, theirs)
-            self._child.start(command, environ, [child], subprocess.DEVNULL, STOP_WAIT_S)
+            grace_s = job.settings.grace_s + STOP_WAIT_S
+            self._child.start(command, environ, [child], subprocess.DEVNULL, STOP_WAIT_S, grace_s)
         finally:
             os.close(theirs)
 
     async def _admit(self, connection: socket.socket) -> None:
         called = connection.getsockname()[0]
         await self._serve(Peer(await Link.over(connection), self._remarks, called=called))
+
+    def _greet(self, peer: Peer, hello: Message) -> None:
+        peer.name = self._listed_as.get(hello["ranks"][0], peer.name)
+        super()._greet(peer, hello)
 
     def _on_arrival(self) -> None:
         self._for_the_start.close()
@@ -144,7 +160,12 @@ class TaskStarter(AgentStarter):
 
     async def _clean_up(self) -> None:
         await self._logins.close()
-        if len(self._arrived) == self._job.size:
+        if self._has_lost_host:  # The program would wait for it.
+            self._child.stop()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._exited.wait(), _HOPELESS_WAIT_S)
+            self._child.kill()
+        elif len(self._arrived) == self._job.size:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._exited.wait(), _EXIT_WAIT_S)
         await asyncio.to_thread(self._child.close)

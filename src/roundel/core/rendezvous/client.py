@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import roundel
+from roundel import _native
 from roundel.cluster.topology import cap_by_quota
 from roundel.core.errors import HorovodInternalError
 from roundel.core.rendezvous import network
@@ -24,6 +25,7 @@ from roundel.core.rendezvous.wiring import NETWORK_ADVICE, Wires, Wiring, new_se
 from roundel.core.settings import Variables
 
 GRACE_S = 5.0  # For the server to say who is missing, and for a world that formed at the last.
+_WIRING_S = 60.0  # All ranks have come by then, so only the network can be in the way.
 _LEAVE_S = 2.0  # The most that telling the launcher may delay a shutdown.
 
 
@@ -52,7 +54,9 @@ class Request:
 
     @property
     def host(self) -> str:
-        return self.pretend_host or socket.gethostname()
+        """Hosts that our launcher keeps apart stay so, or `local_rank` would belie its variable."""
+        listed = self.task.launcher == "roundel" and Variables(self.environ).text("HOSTNAME")
+        return self.pretend_host or listed or socket.gethostname()
 
 
 def alone(request: Request) -> Membership:
@@ -82,7 +86,11 @@ def join(request: Request, ticket: Ticket, server: str, first_contact_s: float =
                 link.hang_up()
             if first_contact_s:
                 link.announce = None
-            return _membership(request, wiring.wire(answer, request.extended_deadline()), link)
+            else:
+                link.report = visit.report
+            soon = time.monotonic() + _WIRING_S + 2 * come_back_s(len(request.members))
+            wires = wiring.wire(answer, min(request.extended_deadline(), soon))
+            return _membership(request, wires, link)
     except BaseException as error:
         link.close()
         if isinstance(error, OSError):
@@ -101,6 +109,8 @@ class _Visit:
     def __init__(self, request: Request, ticket: Ticket, link: Link, wiring: Wiring) -> None:
         self._request, self._link, self._wiring = request, link, wiring
         self._endpoints, self._secret = list(ticket.endpoints), ticket.secret
+        # Where the launcher speaks of one host, a container's own host name doesn't make another.
+        self._host = request.host if ticket.addresses else request.pretend_host
 
     def call(self, deadline: float) -> Channel:
         self._link.channel, endpoint = dial(self._endpoints, self._secret, deadline)
@@ -134,6 +144,23 @@ class _Visit:
             raise HorovodInternalError(f"init: {answer['error']}")
         return answer
 
+    def report(self, fault: _native.Fault) -> None:
+        """On a connection of its own, for the other may be closing, or was never held."""
+        members = self._request.members
+        notice = {
+            "kind": "fault",
+            "witness": self._request.task.rank,
+            "cause": fault.cause.name,
+            "rank": members[fault.rank] if fault.rank >= 0 else -1,
+            "reason": fault.reason,
+        }
+        deadline = time.monotonic() + _LEAVE_S
+        with contextlib.suppress(*BROKEN, UnreachableError):
+            channel, _ = dial(self._endpoints, self._secret, deadline)
+            with contextlib.closing(channel):
+                channel.write(notice)
+                channel.receive(deadline)
+
     def _ask(self) -> Message:
         request = self._request
         channel = self._link.channel or self.call(request.extended_deadline())
@@ -147,7 +174,7 @@ class _Visit:
                 "host": request.host,
                 "call": self._wiring.call,
                 "members": pack(request.members),
-                "machine": f"{network.machine()} {request.pretend_host}",
+                "machine": f"{network.machine()} {self._host}",
                 "pid": os.getpid(),
                 "cpus": f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
                 "endpoints": self._wiring.endpoints(proven),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from roundel import _native
 from roundel.core.rendezvous.protocol import Channel
 
 
@@ -14,6 +15,7 @@ class Link:
         self.channel: Channel | None = None  # To the server, if that holds it.
         self.fds: list[int] = []
         self.announce: Callable[[bool], None] | None = None
+        self.report: Callable[[_native.Fault], None] | None = None
         _open_links.add(self)
 
     def hang_up(self) -> None:
@@ -75,6 +77,11 @@ class Membership:
     launcher_local_rank: int  # Among all the launcher's processes on this host.
     launcher_local_size: int
     _link: Link = field(repr=False)
+
+    def report(self, fault: _native.Fault) -> None:
+        """Tells Roundel's launcher, if there is one. Any thread may call it, also after `close`."""
+        if self._link.report:
+            self._link.report(fault)
 
     def close(self, follows: bool = False) -> None:
         """Leaves the world; harmless to repeat. `follows` means after the world has failed.

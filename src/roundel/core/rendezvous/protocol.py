@@ -7,6 +7,7 @@ server: {"come_back_s"} if it has no room to hold the connection, else nothing u
 rank:   {"kind": "timeout", "seconds"}, if it tires of waiting
 server: {"error"}, or whom to call next and, for a leader, where all ranks are
 rank:   {"kind": "leave", "rank", "call"}, when it closes its membership
+rank:   {"kind": "fault", "witness", "cause", "rank", "reason"}, on a new connection
 
 With a leader, the caller sends {"rank"}. A rank of its host gets the segment; a leader, nothing.
 """
@@ -16,6 +17,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import select
 import socket
 import time
@@ -26,6 +28,7 @@ MAX_MESSAGE_BYTES = 8 << 20
 MAX_HANDSHAKE_BYTES = 512  # What a caller may send before it has proved the secret.
 _LENGTH_BYTES = 4
 _MAX_BRACKETS = 64  # Bounds nesting, so that parsing can't exhaust the stack.
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)  # Its brackets nest nothing.
 _LONGEST_POLL_S = 3600.0
 
 Message = dict[str, Any]
@@ -114,7 +117,8 @@ def encode(message: Mapping[str, object]) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+    structure = _STRING.sub(b"", data)
+    if structure.count(b"[") + structure.count(b"{") > _MAX_BRACKETS:
         raise ProtocolError("a message is nested too deeply")
     with contextlib.suppress(ValueError):
         if isinstance(message := json.loads(data.decode()), dict):

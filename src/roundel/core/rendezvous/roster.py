@@ -38,6 +38,23 @@ class Departure:
     follows: bool = False
 
 
+@dataclass(frozen=True)
+class Fault:
+    """What has ended a world, by an engine's account. `rank` is the launcher's, or -1 for none."""
+
+    cause: _native.Cause
+    rank: int
+    reason: str
+
+    @classmethod
+    def read(cls, message: Message, size: int) -> "Fault":
+        get = functools.partial(protocol.field, message)
+        cause = _native.Cause.__members__.get(get("cause", str))
+        if cause is None or not -1 <= get("rank", int) < size:
+            raise ProtocolError("a fault has no known cause or rank")
+        return cls(cause, get("rank", int), get("reason", str))
+
+
 @dataclass(eq=False)
 class Claim:
     """One call of `init`. It waits until it has an `answer`, and lasts until the rank leaves."""
@@ -158,6 +175,10 @@ class Roster:
             gathering.absentees = gathering.absentees or self._absentees(gathering)
             reason = f"{gathering.absentees} did not call init within {seconds:g} s."
             self.refuse([claim], f"{reason} {self._advice}")
+
+    def awaited(self) -> str | None:
+        """Names the ranks that a world is waiting for."""
+        return next(map(self._absentees, self._gatherings.values()), None)
 
     def exited(self, rank: int) -> None:
         self.departures.setdefault(rank, Departure(rank, abrupt=False))

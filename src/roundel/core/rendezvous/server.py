@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from roundel.core.rendezvous import network, protocol
 from roundel.core.rendezvous.door import SPARE_CONNECTIONS, Caller, Door
 from roundel.core.rendezvous.protocol import Message, ProtocolError, field
 from roundel.core.rendezvous.ranks import MAX_RANKS
-from roundel.core.rendezvous.roster import Claim, Departure, RefusedError, Roster
+from roundel.core.rendezvous.roster import Claim, Departure, Fault, RefusedError, Roster
 from roundel.core.rendezvous.ticket import Ticket
 
 HELD_CONNECTIONS = 128  # From other hosts. Ranks beyond these are told to come back.
@@ -17,7 +17,7 @@ _CALLS_PER_S = 2000  # How often all that come back, taken together, may call.
 _SOONEST_S = 0.05
 _DRAIN_POLL_S = 0.002
 
-__all__ = ["OPEN_FILES", "SPARE_CONNECTIONS", "Departure", "Server"]
+__all__ = ["OPEN_FILES", "SPARE_CONNECTIONS", "Departure", "Fault", "Server"]
 
 
 def come_back_s(ranks: int) -> float:
@@ -30,7 +30,7 @@ class Server:
 
     It listens on `addresses` for ranks on other hosts. To say where a missing rank is, it takes
     the name of each rank's host in `hosts`, or else how many ranks each host has in `slots`.
-    `advice` ends that error.
+    `advice` ends that error. `on_fault` is called when there is news in `faults`.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class Server:
         hosts: Sequence[str] = (),
         slots: Mapping[str, int] | None = None,
         advice: str = "If ranks start slowly, raise --start-timeout.",
+        on_fault: Callable[[], object] = lambda: None,
     ) -> None:
         if not 1 <= size <= MAX_RANKS:
             raise ValueError(f"A job runs from 1 to {MAX_RANKS} ranks, not {size}.")
@@ -51,6 +52,8 @@ class Server:
         self._away: set[Claim] = set()  # Told to come back for their answer.
         self._told: set[int] = set()  # The ranks that have had an answer.
         self._failure: str | None = None
+        self._faults: dict[Fault, set[int]] = {}  # With the ranks that have reported each.
+        self._on_fault = on_fault
         self._lock = threading.Lock()
         self._closed = False
         remote = network.listen_on(addresses)
@@ -93,6 +96,21 @@ class Server:
             if not self._closed:
                 self._door.step()
             return list(self._roster.departures.values())
+
+    def awaited(self) -> str | None:
+        """Names the ranks that a world is waiting for."""
+        with self._lock:
+            return self._roster.awaited()
+
+    def faults(self) -> list[Fault]:
+        """The earliest first. One is forgotten when a rank that reported it calls `init` again."""
+        with self._lock:
+            return list(self._faults)
+
+    def has_answered(self) -> bool:
+        """Whether any rank has come to the end of its wait."""
+        with self._lock:
+            return bool(self._told)
 
     def fail(self, reason: str) -> None:
         """Gives this answer to all who wait, now or later."""
@@ -150,6 +168,12 @@ class Server:
                     self._roster.departures[claim.rank] = Departure(claim.rank, False, follows=True)
             if not caller.dismissed:
                 self._door.dismiss(caller, {})
+        elif kind == "fault" and claim is None:
+            fault, witness = Fault.read(message, self._size), field(message, "witness", int)
+            if fault not in self._faults:
+                self._on_fault()
+            self._faults.setdefault(fault, set()).add(witness)
+            self._door.dismiss(caller, {})
         else:
             raise ProtocolError("a message came out of turn")
 
@@ -166,6 +190,7 @@ class Server:
             if earlier:
                 self._replace(earlier, claim)
             self._told.discard(claim.rank)
+            self._faults = {f: who for f, who in self._faults.items() if claim.rank not in who}
             self._roster.add(claim)
         if overdue_s:
             self._roster.time_out(claim, overdue_s)

@@ -1,0 +1,44 @@
+"""Tells an exit handler how the script has ended, which Python doesn't."""
+
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import NoReturn
+
+# The outermost frame, the instruction that it was at, and the status.
+_last_exit: tuple[FrameType, int, int] | None = None
+
+
+def uncaught_exception() -> BaseException | None:
+    """Test runners and prompts also record exceptions, which didn't end the program."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+def watch_sys_exit() -> None:
+    """Nothing else sees the status in time, for no hook is called for a SystemExit."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def exit(status: str | int | None = None, /) -> NoReturn:
+        global _last_exit
+        if threading.current_thread() is threading.main_thread():
+            frame = sys._getframe()
+            while frame.f_back is not None:
+                frame = frame.f_back
+            code = status & 0xFF if isinstance(status, int) else int(status is not None)
+            _last_exit = frame, frame.f_lasti, code
+        original(status)
+
+    sys.exit = exit
+
+
+def exit_status() -> int:
+    """That of a watched `sys.exit` which nothing has caught, else 0."""
+    if _last_exit is None:
+        return 0
+    frame, instruction, code = _last_exit
+    return code if frame.f_lasti == instruction else 0  # Else the script went on.
