@@ -49,6 +49,7 @@ void Combiner::add(Announcement announcement, int64_t now) {
     ready.push_back(std::move(announcement));
     return;
   }
+  const bool removes_set = announcement.kind == Kind::kRemoveProcessSet;
   const auto place = entries_.try_emplace(key_of(announcement)).first;
   Entry& entry = place->second;
   entry.process_set = announcement.process_set;
@@ -60,6 +61,11 @@ void Combiner::add(Announcement announcement, int64_t now) {
   is_new ? entry.held.push_back(std::move(announcement))
          : merge(entry.held[known->second], announcement);
   if (!is_complete(entry)) return;
+  if (removes_set) {
+    for (auto& [key, other] : entries_) {
+      if (&other != &entry) release(other);
+    }
+  }
   release(entry);
   entries_.erase(place);
   if (held_join_) release_all();

@@ -2,8 +2,8 @@
 // ready there, and then passes equal ones up as one. It does no input or output.
 //
 // Holding only saves messages: the Matcher decides, and would find the same matches if everything
-// went up at once. One order must be kept, though: a rank's join or shutdown follows the rest of
-// what it announced.
+// went up at once. One order must be kept, though: a rank's join, shutdown or removal of a process
+// set follows the rest of what it announced.
 #pragma once
 
 #include "engine/config.h"

@@ -64,6 +64,17 @@ def check_process_sets_on_one_host_and_across_hosts():
         hvd.remove_process_set(process_set)
 
 
+def check_a_removal_does_not_overtake_what_waits_in_the_set():
+    for ranks in [host for host in HOSTS if 1 < len(host) < SIZE][:2]:
+        process_set = hvd.add_process_set(ranks)
+        if ranks[-1] == RANK:
+            handle = hvd.allreduce_async(np.ones(1), process_set=process_set)
+        hvd.remove_process_set(process_set)
+        if ranks[-1] == RANK:
+            with pytest.raises(hvd.HorovodInternalError, match="removed before all its ranks came"):
+                hvd.synchronize(handle)
+
+
 def check_a_whole_host_may_join():
     for joined in (HOSTS[0], HOSTS[-1]):
         active = [rank for rank in range(SIZE) if rank not in joined]
