@@ -1,10 +1,12 @@
 """Other launchers' variables, and meetings of ranks that only have such variables."""
 
 import os
+import queue
 import socket
 import stat
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +14,10 @@ import pytest
 
 from roundel.cluster.topology import cap_by_quota
 from roundel.core.errors import HorovodInternalError
-from roundel.core.rendezvous import connect, meeting, protocol
+from roundel.core.rendezvous import connect, handshake, meeting, protocol
 from roundel.core.rendezvous.boards import Files
 from roundel.core.rendezvous.foreign import detect
+from roundel.core.rendezvous.handshake import UnreachableError
 from roundel.core.rendezvous.ticket import Ticket
 
 
@@ -89,6 +92,7 @@ def test_a_process_that_runs_once_is_a_job_of_one(environ):
     [
         (variables("HOROVOD_SIZE=4 HOROVOD_RANK=1"), "HOROVOD_SIZE=4.*roundel run -np N"),
         (variables("WORLD_SIZE=4"), "WORLD_SIZE=4.*roundel run -np N"),
+        (BATCH | variables("SLURM_PROCID=1"), "SLURM_PROCID=1.*roundel run -np N"),
         (variables("RANK=1 WORLD_SIZE=4"), "rank 1 of 4.*set ROUNDEL_RENDEZVOUS_DIR"),
         (variables("PMI_RANK=0 PMI_SIZE=4"), "rank 0 of 4.*set ROUNDEL_RENDEZVOUS_DIR"),
         (variables("RANK=4 WORLD_SIZE=4"), "rank 4 of 4. A rank must be below"),
@@ -163,18 +167,18 @@ def test_the_ticket_is_private_and_that_of_a_killed_run_is_replaced(step, tmp_pa
 
 def test_only_a_private_plain_file_is_believed_and_abandoned_ones_go(tmp_path):
     ticket, board = Ticket(("name", "127.0.0.1:1"), "secret"), Files([tmp_path], "key")
-    board.post(ticket)
-    assert board.look() == ticket
+    board.post(ticket.encode())
+    assert Ticket.decode(board.look()) == ticket
     (path,) = tmp_path.iterdir()
     path.chmod(0o644)
-    assert board.look() is None
+    assert not board.look()
     path.chmod(0o600)
     old = path.rename(path.with_name(path.name + "2"))
     path.symlink_to(old)
-    assert board.look() is None
+    assert not board.look()
     path.unlink()
     os.mkfifo(path, 0o600)
-    assert board.look() is None
+    assert not board.look()
     os.utime(old, (0, 0))
     board.clear()
     assert list(tmp_path.iterdir()) == []
@@ -190,13 +194,88 @@ def test_ranks_that_never_come_are_named_with_their_hosts(step, absent, named):
         assert f"init: {named} did not call init within 1 s" in str(error)
 
 
-def test_hosts_that_share_no_folder_are_told_the_fix(step, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(meeting, "_REMINDER_S", 0.1)
+def test_hosts_that_share_no_folder_are_told_the_fix(step, tmp_path):
     folders = [tmp_path, tmp_path / "elsewhere"]
     environs = [step(rank, ROUNDEL_RENDEZVOUS_DIR=folders[rank > 1]) for rank in range(5)]
     for error in meet(environs, timeout_s=0.5):
         assert "set ROUNDEL_RENDEZVOUS_DIR to a folder that all hosts share" in str(error)
-    assert capsys.readouterr().err.count("still waiting: rank 0 (n1) has not called init") == 1
+
+
+@pytest.mark.parametrize("late", [0, 3])
+def test_a_long_wait_is_not_silent(step, monkeypatch, late):
+    said = queue.SimpleQueue()
+    monkeypatch.setattr(meeting, "log", lambda _, text: said.put(text))
+    monkeypatch.setattr(meeting, "_REMINDER_S", 0)
+    monkeypatch.setattr(meeting, "_WATCH_S", 0.02)
+    members = [0, 3]
+    with ThreadPoolExecutor(1) as pool:
+        early = pool.submit(connect, members, 60, step(3 - late))
+        assert f"init has waited 0 s for rank {late}" in said.get(timeout=60)
+        connect(members, 60, step(late)).close()
+        early.result().close()
+
+
+def test_a_rank_that_cannot_reach_the_first_fails_all_before_the_time_out(
+    step, tmp_path, monkeypatch
+):
+    def dial(endpoints, *rest):
+        if threading.current_thread().name == "cut off":
+            raise UnreachableError("no route")
+        return handshake.dial(endpoints, *rest)
+
+    def cut_off():
+        threading.current_thread().name = "cut off"
+        return connect([0, 3], 0, step(3))
+
+    monkeypatch.setattr("roundel.core.rendezvous.client.dial", dial)
+    for name in ("_COMPLAINT_S", "_GONE_S", "GRACE_S"):
+        monkeypatch.setattr(meeting, name, 0)
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(connect, [0, 3], 0, step(0)), pool.submit(cut_off)]
+    for call in calls:
+        assert "n2 can't reach rank 0 (n1) (no route). Hosts must" in str(call.exception())
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SLURM_PROCID={rank} SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_JOB_ID={job}",
+        "SLURM_PROCID={rank} SLURM_NTASKS=2 SLURM_STEPID=0 SLURM_JOB_ID={job} SLURM_NNODES=1",
+        "PALS_RANKID={rank} PALS_WORLD_SIZE=2 PALS_APID={job}",
+        "PALS_RANKID={rank} RANK={rank} WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT={job}",
+        "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=2 MASTER_PORT={job}",
+        "RANK={rank} WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT={job}",
+    ],
+)
+def test_the_variables_that_users_know_are_enough_without_pytorch(text, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.chdir(tmp_path)
+    text, job = f"{text} HOROVOD_GLOO_IFACE=lo", protocol.new_token()
+    world = meet([variables(text.format(rank=rank, job=job)) for rank in range(2)])
+    assert [(each.rank, each.local_size) for each in world] == [(0, 2), (1, 2)]
+
+
+def test_containers_with_names_of_their_own_share_the_launchers_one_host(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: threading.current_thread().name)
+    common = variables(f"PALS_APID={protocol.new_token()} PALS_LOCAL_SIZE=2 PMI_SIZE=2")
+    world = meet([common | {"PALS_RANKID": rank} for rank in "01"])
+    assert [each.host_of for each in world] == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("environ", "warning"),
+    [
+        (BATCH, "Slurm's job has 8 tasks"),
+        (variables("PALS_RANKID=0"), "Export ROUNDEL_SIZE"),
+        (BATCH | variables("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1"), ""),
+        ({}, ""),
+    ],
+)
+def test_a_job_of_one_that_may_be_a_mistake_says_so(environ, warning, capsys):
+    connect(None, 0, environ).close()
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
 
 
 def test_a_folder_that_takes_no_file_fails_at_once(step, tmp_path):

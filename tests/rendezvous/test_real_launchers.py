@@ -144,11 +144,13 @@ def test_a_task_that_never_calls_init_is_named(lab, plugin):
     assert "init: rank 1 (n2) did not call init within 4 s" in job.stderr
 
 
-def test_only_the_named_interface_is_tried(lab):
-    env = {"HOROVOD_GLOO_IFACE": "docker0", "ROUNDEL_START_TIMEOUT": 4}
+@pytest.mark.slow
+def test_only_the_named_interface_is_tried_and_all_fail_long_before_the_time_out(lab):
+    env = {"HOROVOD_GLOO_IFACE": "docker0"}
     job = lab.run(["srun", "--mpi=none", "-w", "n[1-2]", *RANK, "all"], env=env)
     assert job.returncode
-    assert "n2 can't reach it (on this host: Connection refused; 172.17.0.1:" in job.stderr
+    reason = "init: n2 can't reach rank 0 (n1) (on this host: Connection refused; 172.17.0.1:"
+    assert job.stderr.count(reason) == 2
 
 
 def test_a_communicator_of_an_mpi_that_sees_one_task_is_refused(lab):

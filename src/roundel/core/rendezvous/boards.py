@@ -1,4 +1,4 @@
-"""Where a world's first rank posts its ticket for the others: in files, or torchrun's store."""
+"""Where ranks that can't talk yet leave a note, such as a ticket: files, or torchrun's store."""
 
 import contextlib
 import datetime
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from roundel.core.errors import HorovodInternalError
 from roundel.core.rendezvous.protocol import new_token
-from roundel.core.rendezvous.ticket import MAX_TICKET_BYTES, Ticket
+from roundel.core.rendezvous.ticket import MAX_TICKET_BYTES
 
 _PREFIX = ".roundel-ticket-"
 _ABANDONED_S = 24 * 3600
@@ -25,11 +25,11 @@ _stores: dict[tuple[str, str], Any] = {}
 class Board(Protocol):
     where: str  # For errors, such as "in /home/ada".
 
-    def post(self, ticket: Ticket) -> None:
+    def post(self, note: bytes) -> None:
         """Replaces what an earlier run may have left."""
 
-    def look(self) -> Ticket | None:
-        """Doesn't wait. The ticket may be stale."""
+    def look(self) -> bytes:
+        """Empty if there is no note. It may be stale."""
 
     def clear(self) -> None:
         """Takes down what `post` has put up."""
@@ -42,11 +42,11 @@ class Files:
         self.where = "in " + " or ".join(map(str, folders))
         self._folders, self._name = folders, _PREFIX + key
 
-    def post(self, ticket: Ticket) -> None:
+    def post(self, note: bytes) -> None:
         failures = []
         for folder in self._folders:
             try:
-                self._write(folder, ticket.encode())
+                self._write(folder, note)
             except OSError as error:
                 failures.append(f"{folder}: {error.strerror or error}")
         if len(failures) == len(self._folders):
@@ -55,12 +55,12 @@ class Files:
                 "Set ROUNDEL_RENDEZVOUS_DIR to a folder that all hosts share."
             )
 
-    def look(self) -> Ticket | None:
+    def look(self) -> bytes:
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                if ticket := Ticket.decode(self._read(folder)):
-                    return ticket
-        return None
+                if note := self._read(folder):
+                    return note
+        return b""
 
     def clear(self) -> None:
         for folder in self._folders:
@@ -114,33 +114,34 @@ class Store:
     def __init__(self, environ: Mapping[str, str], rank: int, key: str, deadline: float) -> None:
         self._address = environ.get("MASTER_ADDR", ""), environ.get("MASTER_PORT", "")
         self.where = "in PyTorch's store at " + ":".join(self._address)
-        self._key = f"roundel/{key}"
-        serves = rank == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        seconds = min(max(deadline - time.monotonic(), 1), _LONGEST_STORE_WAIT_S)
-        with self._explained():
-            if self._address not in _stores:
-                _stores[self._address] = importlib.import_module("torch.distributed").TCPStore(
-                    self._address[0],
-                    int(self._address[1]),
-                    is_master=serves,
-                    timeout=datetime.timedelta(seconds=seconds),
-                    wait_for_workers=False,
-                    multi_tenant=True,  # So that the script's own process group can have the port.
-                )
-        self._store = _stores[self._address]
+        self._key, self._deadline = f"roundel/{key}", deadline
+        self._serves = rank == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
-    def post(self, ticket: Ticket) -> None:
+    def post(self, note: bytes) -> None:
         with self._explained():
-            self._store.set(self._key, ticket.encode())
+            self._connect().set(self._key, note)
 
-    def look(self) -> Ticket | None:
+    def look(self) -> bytes:
         with self._explained():
             # It gives the value without waiting for one. PyTorch 2.1 has no other call that does.
-            return Ticket.decode(self._store.compare_set(self._key, "", ""))
+            return bytes(self._connect().compare_set(self._key, "", ""))
 
     def clear(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._store.delete_key(self._key)
+        with contextlib.suppress(KeyError, RuntimeError):
+            _stores[self._address].delete_key(self._key)
+
+    def _connect(self) -> Any:
+        if self._address not in _stores:
+            seconds = min(max(self._deadline - time.monotonic(), 1), _LONGEST_STORE_WAIT_S)
+            _stores[self._address] = importlib.import_module("torch.distributed").TCPStore(
+                self._address[0],
+                int(self._address[1]),
+                is_master=self._serves,
+                timeout=datetime.timedelta(seconds=seconds),
+                wait_for_workers=False,
+                multi_tenant=True,  # So that the script's own process group can have the port.
+            )
+        return _stores[self._address]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -11,6 +11,9 @@ from pathlib import Path
 from roundel.cluster.ranges import expand_counts, expand_hosts
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps: shells, not tasks.
+_STEP = "SLURM_STEP_ID", "SLURM_STEPID"
+# What job scripts export where the launcher gives no size.
+_USERS_SIZE = "ROUNDEL_SIZE|HOROVOD_SIZE|PALS_WORLD_SIZE|WORLD_SIZE"
 _Environ = Mapping[str, str]
 
 
@@ -35,6 +38,8 @@ def detect(environ: _Environ) -> Task | None:
     readers = [_open_mpi, _hydra, _pals, _jsrun, _mvapich, _srun, _pmi]
     outer = next(filter(None, (read(environ) for read in readers)), None)
     inner = _torch(environ)
+    if outer and not outer.job and environ.get("MASTER_PORT"):
+        outer = replace(outer, job=_joined(environ, "MASTER_ADDR", "MASTER_PORT"))
     if inner is None or outer is None or "TORCHELASTIC_RUN_ID" in environ:
         return inner or outer
     # Job scripts often export RANK and WORLD_SIZE. They count only where a task started more ranks.
@@ -43,8 +48,26 @@ def detect(environ: _Environ) -> Task | None:
 
 def sign_of_others(environ: _Environ) -> str | None:
     """A variable that speaks of several processes, for when `detect` finds no launcher."""
-    names = "ROUNDEL_SIZE", "HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
-    return _joined(environ, *(name for name in names if (_number(environ, name) or 0) > 1)) or None
+    sizes = *_USERS_SIZE.split("|"), "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+    signs = [name for name in sizes if (_number(environ, name) or 0) > 1]
+    if _number(environ, "SLURM_PROCID") and not _is_slurm_shell(environ):
+        signs.append("SLURM_PROCID")
+    return _joined(environ, *signs) or None
+
+
+def doubt(environ: _Environ, task: Task | None) -> str | None:
+    """A warning for a job of one that may have been meant to have more ranks."""
+    if task and task.size is None:
+        return (
+            f"{task.launcher} doesn't say how many ranks it started, so this process trains alone. "
+            "Export ROUNDEL_SIZE with their number."
+        )
+    if task is None and (_number(environ, "SLURM_NTASKS") or 0) > 1:
+        return (
+            f"Slurm's job has {environ['SLURM_NTASKS']} tasks, but this process is not a task of "
+            "srun, so it trains alone. To use them all, start it with `roundel run` or `srun`."
+        )
+    return None
 
 
 def _number(environ: _Environ, *names: str) -> int | None:
@@ -109,7 +132,7 @@ def _hydra_job(environ: _Environ) -> str:
 
 def _pals(environ: _Environ) -> Task | None:
     # Some versions give no size, and then the user may.
-    names = "PALS_RANKID PMI_SIZE|ROUNDEL_SIZE|HOROVOD_SIZE PALS_LOCAL_RANKID PALS_LOCAL_SIZE"
+    names = f"PALS_RANKID PMI_SIZE|{_USERS_SIZE} PALS_LOCAL_RANKID PALS_LOCAL_SIZE"
     return _task("mpiexec", environ, names, _joined(environ, "PALS_APID"))
 
 
@@ -123,10 +146,16 @@ def _mvapich(environ: _Environ) -> Task | None:
     return _task("mpiexec", environ, names, _joined(environ, "MPIRUN_HOST", "MPIRUN_ID"))
 
 
+def _is_slurm_shell(environ: _Environ) -> bool:
+    return (_number(environ, *_STEP) or 0) >= _FIRST_SPECIAL_STEP
+
+
 def _srun(environ: _Environ) -> Task | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, and runs once.
     rank, size = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_NUM_TASKS")
-    if rank is None or not size or (_number(environ, "SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+    if size is None and _number(environ, *_STEP) is not None:
+        size = _number(environ, "SLURM_NTASKS", "SLURM_NPROCS")
+    if rank is None or not size or _is_slurm_shell(environ):
         return None
     if _number(environ, "PMI_SIZE") not in (None, size):  # Another launcher runs inside the step.
         return None
@@ -142,13 +171,14 @@ def _srun(environ: _Environ) -> Task | None:
         counts = expand_counts(environ["SLURM_STEP_TASKS_PER_NODE"])
         slots = dict(zip(expand_hosts(environ["SLURM_STEP_NODELIST"]), counts, strict=True))
     node, local_rank = environ.get("SLURMD_NODENAME", ""), _number(environ, "SLURM_LOCALID")
-    names = "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"
-    job = _joined(environ, *names)
-    return Task("srun", rank, size, local_rank, slots.get(node), job, node, slots)
+    job = _joined(environ, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", *_STEP)
+    nodes = len(slots) or _number(environ, "SLURM_STEP_NUM_NODES", "SLURM_NNODES")
+    local_size = size if nodes == 1 else slots.get(node)
+    return Task("srun", rank, size, local_rank, local_size, job, node, slots)
 
 
 def _pmi(environ: _Environ) -> Task | None:
     """Any other launcher of MPI programs."""
     job = _joined(environ, "PMIX_NAMESPACE", "PMI_JOBID", "FLUX_JOB_ID")
-    names = "PMI_RANK|PMIX_RANK PMI_SIZE|ROUNDEL_SIZE|HOROVOD_SIZE PMI_LOCAL_RANK PMI_LOCAL_SIZE"
+    names = f"PMI_RANK|PMIX_RANK PMI_SIZE|{_USERS_SIZE} PMI_LOCAL_RANK PMI_LOCAL_SIZE"
     return _task("mpiexec", environ, names, job)

@@ -8,9 +8,10 @@ from typing import Any
 
 from roundel.core import mpi
 from roundel.core.errors import HorovodInternalError
+from roundel.core.log import log
 from roundel.core.rendezvous import client, over_mpi
 from roundel.core.rendezvous.client import Request
-from roundel.core.rendezvous.foreign import Task, detect, sign_of_others
+from roundel.core.rendezvous.foreign import Task, detect, doubt, sign_of_others
 from roundel.core.rendezvous.meeting import SHARING_ADVICE, Meeting
 from roundel.core.rendezvous.membership import Membership
 from roundel.core.rendezvous.ranks import MAX_RANKS, check_members
@@ -41,8 +42,10 @@ def connect(
             "say how to reach the others, so each would train alone. Start the job with "
             "`roundel run -np N python script.py`, or unset the variable."
         )
-    task = task or _NO_LAUNCHER
+    warning, task = doubt(environ, task), task or _NO_LAUNCHER
     size = task.size or _size_from_mpi(task, timeout_s, environ)
+    if warning and size == 1 and not (task.size is None and mpi.module()):
+        log(Settings.read(environ), f"warning: {warning}")
     if not task.rank < size <= MAX_RANKS:
         raise HorovodInternalError(
             f"init: the variables of {task.launcher} make this rank {task.rank} of {size}. "

@@ -25,7 +25,7 @@ _ADDRESS_BYTES = {socket.AF_INET.value: (4, 4), socket.AF_INET6.value: (8, 16)}
 
 def machine() -> str:
     """Equal for processes that can share memory through an abstract socket, whatever names say."""
-    parts = [socket.gethostname()]
+    parts = []
     with contextlib.suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import array
 import hashlib
 import os
+import socket
 import sys
 import threading
 import time
@@ -85,7 +86,7 @@ def share(meeting: Meeting, comm: Any, gives_up: Callable[[], bool]) -> None:
 
 def census(comm: Any, launcher_rank: int, timeout_s: float) -> tuple[tuple[int, ...], bool]:
     """The rank that each process has under its launcher, and whether all share this machine."""
-    machine = hashlib.sha256(network.machine().encode()).digest()
+    machine = hashlib.sha256(os.fsencode(f"{network.machine()} {socket.gethostname()}")).digest()
     mine = array.array("q", [launcher_rank, int.from_bytes(machine[:7], "big")])
     everyone = mine * comm.size
     started = time.monotonic()
