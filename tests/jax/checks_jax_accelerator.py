@@ -40,3 +40,9 @@ def check_divergence():
     drifted = {"weights": same["weights"] + RANK}
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"params\['weights'\]"):
         jax.block_until_ready(update(same, optimizer.init(same), drifted))
+
+
+def check_a_program_for_an_xpu_is_refused_with_the_way_out():
+    traced = jax.jit(rd.allreduce).trace(1.0)
+    with pytest.raises(NotImplementedError, match=r"on oneapi\. Call the operation outside jit"):
+        traced.lower(lowering_platforms=("oneapi",))

@@ -127,3 +127,8 @@ def check_sync_batch_norm():
         version(x).sin().sum().backward()
         outcomes.append((x.grad, module.weight.grad, module.state_dict()))
     close(outcomes[1], outcomes[0])
+
+
+def check_operators_are_kept_out_of_cuda_graphs():
+    for name in "collective", "gradients", "barrier":
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.roundel, name).default.tags

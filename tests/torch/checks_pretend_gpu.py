@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 import threading
 import time
@@ -137,6 +138,26 @@ def check_a_script_that_puts_all_ranks_on_one_device():
         assert calls == []
 
 
+def check_a_back_end_that_fails_its_trial_gives_way_to_gloo():
+    causes = {"raises on rank 1": r"rank 1 .*unhandled system", "corrupts": "came out wrong"}
+    for fault, cause in causes.items():
+        with new_world(fault=fault) as stderr:
+            checks_devices.check_uneven_scatters()
+            assert ("abort", None, 0) in calls
+            warning = re.search(f"NCCL failed its trial.*{cause}", stderr.getvalue())
+            assert bool(warning) == (RANK == 0)
+
+
+def check_a_rank_alone_needs_no_communicator():
+    with new_world():
+        sets = [hvd.add_process_set([rank]) for rank in range(SIZE)]
+        mine = torch.arange(6.0).view(3, 2).half()
+        for operation in hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter:
+            same(operation(mine, process_set=sets[RANK]), mine)
+        same(hvd.broadcast(mine, RANK, process_set=sets[RANK]), mine)
+        assert calls == []
+
+
 def check_joining_before_any_operation():
     with new_world() as stderr:
         assert ("NCCL for PyTorch" in stderr.getvalue()) == (RANK == 0)
@@ -150,4 +171,4 @@ def check_shutdown_lets_queued_work_finish():
         hvd.allreduce(torch.ones(1))
         threading.Timer(0.3, running.set).start()
         hvd.shutdown()
-        assert [name for name, _, _ in calls] == ["allreduce", "allreduce", "shutdown"]
+        assert [name for name, _, _ in calls] == ["allreduce"] * 3 + ["shutdown"]

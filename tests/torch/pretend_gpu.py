@@ -21,12 +21,12 @@ from torch.utils._pytree import tree_flatten
 from roundel.cluster.devices import Device
 from roundel.core import world
 from roundel.core.transports import torch_group
-from roundel.core.transports.torch_group import _compat, devices
+from roundel.core.transports.torch_group import _compat, devices, forming
 from roundel.torch import _collectives
 
 NCCL_NUMBERS = {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64}
 
-machine = SimpleNamespace(gpus=8, all_use_one=False, is_capturing=False)
+machine = SimpleNamespace(gpus=8, all_use_one=False, is_capturing=False, fault=None)
 calls = []  # Of the back ends: (name, dtype, elements).
 running = threading.Event()  # While it is clear, queued work doesn't finish.
 running.set()
@@ -106,11 +106,21 @@ class Nccl:
     def __init__(self, store, index, size, options):
         modes = [value for name, value in os.environ.items() if "ASYNC_ERROR_HANDLING" in name]
         assert "2" in modes
+        if machine.fault == "is refused":
+            raise TypeError("incompatible constructor arguments")
+        if machine.fault == "never connects":
+            threading.Event().wait()
         self._gloo = _compat.make_gloo(store, index, size, world.current.membership.address)
         self._stream = Stream()
         self._is_aborted = False
 
     def allreduce(self, tensor, op=torch.distributed.ReduceOp.SUM):
+        if machine.fault == "raises on rank 1":
+            self._gloo.allreduce(torch.zeros(1)).wait()  # Until all have a back end to abort.
+            if self._gloo.rank() == 1:
+                raise RuntimeError("unhandled system error")
+        if machine.fault == "corrupts":
+            tensor[-1] += 1
         return self._queue("allreduce", tensor, tensor, lambda: self._gloo.allreduce(tensor, op))
 
     def broadcast(self, tensor, root):
@@ -128,6 +138,11 @@ class Nccl:
     def alltoall_base(self, out, own, *sizes):
         return self._queue("alltoall", out, own, lambda: self._gloo.alltoall_base(out, own, *sizes))
 
+    def get_error(self):
+        return SimpleNamespace(
+            name="COMM_ERROR" if machine.fault == "loses its link" else "SUCCESS"
+        )
+
     def abort(self):
         calls.append(("abort", None, 0))
         self._is_aborted = True
@@ -137,6 +152,8 @@ class Nccl:
     def shutdown(self):
         assert running.is_set(), "work is still queued"
         calls.append(("shutdown", None, 0))
+        if machine.fault == "never closes":
+            threading.Event().wait()
 
     def _queue(self, name, output, source, start):
         assert not self._is_aborted
@@ -237,7 +254,7 @@ def _visible_devices(environ):
 
 torch.Tensor.record_stream = _record_stream
 _compat.find_accelerator = lambda: _compat.Accelerator("nccl", "cpu", runtime, Nccl)
-torch_group.visible_devices = devices.visible_devices = _visible_devices
+torch_group.visible_devices = forming.visible_devices = _visible_devices
 devices.assigned_index = lambda: world.current.membership.local_rank % machine.gpus
 _collectives.plain_buffer = lambda tensor: None
 # A TCPStore asks the name server about each connection, so it runs only in the lab.

@@ -84,6 +84,46 @@ def test_a_death_frees_a_script_that_waits_for_its_device():
     )
 
 
+@pytest.mark.slow
+def test_a_back_end_that_hangs_or_breaks():
+    source = f"""
+    import dataclasses, sys
+    from unittest import mock
+    sys.path.insert(0, {str(Path(__file__).parent)!r})
+    import pretend_gpu, pytest, torch
+    import roundel.torch as hvd
+    from roundel.core.transports import torch_group
+
+    # The first rank would wait for the second for good, or until the start time-out.
+    for fault, timeout_s in ("is refused", 0), ("never connects", 0.1):
+        hvd.init()
+        devices = torch_group.latest_devices
+        devices._settings = dataclasses.replace(devices._settings, start_timeout_s=timeout_s)
+        pretend_gpu.machine.fault = fault if hvd.rank() else "never connects"
+        assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 2
+        hvd.shutdown()
+
+    pretend_gpu.machine.fault = "never closes"
+    hvd.init()
+    hvd.allreduce(torch.ones(1))
+    with mock.patch.object(torch_group.links, "_END_S", 0.1):
+        hvd.shutdown()
+
+    pretend_gpu.machine.fault = None
+    hvd.init()
+    pretend_gpu.running.clear()
+    hvd.allreduce(torch.ones(1))
+    hvd.barrier()
+    pretend_gpu.machine.fault = "loses its link" if hvd.rank() else None
+    assert pretend_gpu.running.wait(30), "the back end was not aborted"
+    with pytest.raises(hvd.HorovodInternalError, match="NCCL reports an error on rank 1"):
+        hvd.barrier()
+    """
+    stderr = jobs.succeeded(jobs.script(2, source)).stderr
+    assert "incompatible constructor arguments" in stderr
+    assert "did not answer within 0.1 s" in stderr
+
+
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 def test_use_device(monkeypatch, kind):
     import torch

@@ -25,6 +25,11 @@ is_compiling: Callable[[], bool] = (
 HAS_ORDERED_OPERATORS = hasattr(getattr(torch.library, "CustomOpDef", None), "register_effect")
 
 
+def operator_tags() -> list[Any]:
+    """Keeps an operator out of the CUDA graphs of `mode="reduce-overhead"`."""
+    return [torch.Tag.cudagraph_unsafe]
+
+
 def keep_in_order(operator: Any) -> None:
     from torch._library.effects import EffectType
 

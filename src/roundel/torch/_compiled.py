@@ -132,7 +132,9 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
 
 
 def _define(name: str, schema: str, kernel: Any, shapes: Any) -> Any:
-    defined = torch.library.custom_op(f"roundel::{name}", kernel, mutates_args=(), schema=schema)
+    defined = torch.library.custom_op(
+        f"roundel::{name}", kernel, mutates_args=(), schema=schema, tags=_compat.operator_tags()
+    )
     defined.register_fake(shapes)
     _compat.keep_in_order(defined)
     return defined

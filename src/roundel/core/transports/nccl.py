@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -31,6 +30,7 @@ from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 from roundel.core.sharing import share
 from roundel.core.transports.cuda import Gpu
+from roundel.core.transports.deadline import within
 
 _POLL_S = 50e-6
 # NCCL may wait for a peer that is gone, even to close.
@@ -60,7 +60,7 @@ def connect_devices(membership: Membership, settings: Settings) -> "NcclTranspor
     """Connects, and checks NCCL against the host path, which must be running."""
     transport = NcclTransport(world.require().engine)
     try:
-        _start(transport, membership, settings.start_timeout_s or math.inf)
+        _start(transport, membership, settings.start_timeout_s)
     except BaseException as error:
         transport.close(failed=True)
         if not isinstance(error, _Unusable):
@@ -91,7 +91,7 @@ def _start(transport: "NcclTransport", membership: Membership, timeout_s: float)
         """NCCL's calls wait for every rank, so none may go on after one has failed."""
         result = problem = None
         try:
-            result = _within(timeout_s, work, transport.check_job)
+            result = within(timeout_s, work, transport.check_job)
         except Exception as error:
             problem = str(error)[:500] or repr(error)
         for ranks, reported in share("nccl problem", problem):
@@ -116,27 +116,6 @@ def _start(transport: "NcclTransport", membership: Membership, timeout_s: float)
         buffers = [describe_array(expected)]
         operations.start(Kind.ALLREDUCE, buffers, buffers, name="nccl check", op=op, wait=True)
         on_all_ranks(partial(transport.compare, sample, op, expected))
-
-
-def _within(
-    seconds: float, work: Callable[[], Any], check: Callable[[], None] = lambda: None
-) -> Any:
-    """Runs what may never return on a thread that can be left behind. `check` may raise too."""
-    outcome: futures.Future[Any] = futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="roundel-nccl", daemon=True).start()
-    deadline = time.monotonic() + seconds
-    while not futures.wait([outcome], timeout=0.05).done:
-        check()
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"NCCL did not answer within {seconds:g} s.")
-    return outcome.result()
 
 
 class NcclTransport:
@@ -215,7 +194,7 @@ class NcclTransport:
 
         # All results are in or the job has failed already, so an error here changes nothing.
         with suppress(Exception):
-            _within(_CLOSE_S, end)
+            within(_CLOSE_S, end)
 
     def check_job(self) -> None:
         if reason := self._engine.failure():

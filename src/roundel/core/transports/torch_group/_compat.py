@@ -28,6 +28,9 @@ _NCCL_VARIABLES = {
     ("TORCH_" if _VERSION >= (2, 2) else "") + "NCCL_ASYNC_ERROR_HANDLING": "2",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # After an error, it sleeps four times this before it aborts, and the exit waits for that. The
+    # default makes a minute. This is time enough for `has_broken` to be asked.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
 }
 
 
@@ -80,12 +83,12 @@ def open_store(address: str) -> Any:
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=_VERSION >= (2, 9),  # Its first releases take no socket.
+        use_libuv=False,  # Sites build without it, and in older releases it takes no socket.
     )
 
 
 def join_store(address: str, port: int) -> Any:
-    return c10d.TCPStore(address, port)
+    return c10d.TCPStore(address, port, use_libuv=False)
 
 
 def make_device_backend(
@@ -116,25 +119,36 @@ def abort(backend: Backend) -> None:
             nothing = torch.empty(1, dtype=torch.uint8, device="cpu")
             backend.recv_anysource([nothing], _UNUSED_TAG).wait(timedelta(milliseconds=1))
         else:
-            # `_shutdown` aborted in the releases that had neither of the others.
-            _call_first(backend, "abort", "_abort", "_shutdown")
+            # Until there was an `abort`, `_shutdown` did that, and also stopped the watchdog.
+            _call_first(backend, "abort", "_shutdown", "_abort")
 
 
-def shut_down(backend: Backend) -> None:
-    """For a back end whose work is through. In 2.1 the destructor does this."""
-    if not _is_gloo(backend):
-        _call_first(backend, "shutdown", "_shutdown")
+def has_broken(backend: Backend) -> bool:
+    """Only NCCL's tells, and not in every release."""
+    try:
+        return not _is_gloo(backend) and backend.get_error().name != "SUCCESS"
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def shut_down(backends: list[Backend]) -> None:
+    """Their work is through, so an error changes nothing. In 2.1 the destructor does this."""
+    for backend in backends:
+        if not _is_gloo(backend):
+            with contextlib.suppress(RuntimeError):
+                _call_first(backend, "shutdown", "_shutdown")
 
 
 def gather_equal(backend: Backend, everyones: Tensor, own: Tensor) -> None:
-    if _lacks_flat_collectives(backend):
+    """Gloo was late to get this collective and the next."""
+    if _is_gloo(backend):
         backend.allgather(list(everyones.view(-1, len(own))), own).wait()
     else:
         backend._allgather_base(everyones, own).wait()
 
 
 def sum_and_scatter_equal(backend: Backend, own: Tensor, everyones: Tensor) -> None:
-    if _lacks_flat_collectives(backend):
+    if _is_gloo(backend):
         total = everyones.clone()
         backend.allreduce(total).wait()
         own.copy_(total.view(-1, len(own))[backend.rank()])
@@ -143,8 +157,9 @@ def sum_and_scatter_equal(backend: Backend, own: Tensor, everyones: Tensor) -> N
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one kernel where PyTorch can. Some releases get that wrong between two dtypes."""
-    if targets[0].dtype == sources[0].dtype:
+    """In one kernel where all releases get that right: not between dtypes, nor with empty ones."""
+    dtype = targets[0].dtype
+    if dtype == sources[0].dtype and dtype.is_floating_point and all(map(Tensor.numel, targets)):
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources, strict=True):
@@ -153,10 +168,6 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def _is_gloo(backend: Backend) -> bool:
     return isinstance(backend, c10d.ProcessGroupGloo)
-
-
-def _lacks_flat_collectives(backend: Backend) -> bool:
-    return _VERSION < (2, 8) and _is_gloo(backend)
 
 
 def _call_first(backend: Backend, *names: str) -> None:

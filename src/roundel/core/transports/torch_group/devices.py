@@ -6,8 +6,6 @@ and records another, for which the stream of whoever takes the results waits.
 
 import collections
 import itertools
-import json
-import os
 import threading
 import time
 import weakref
@@ -18,15 +16,12 @@ import torch
 from torch import Tensor
 
 from roundel._native import DeviceBatch
-from roundel.cluster.devices import visible_devices
 from roundel.core import world
 from roundel.core.device import device as assigned_index
-from roundel.core.log import log
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 from roundel.core.sharing import share
-from roundel.core.transports.torch_group import _compat
-from roundel.core.transports.torch_group.gloo import form_gloo
+from roundel.core.transports.torch_group import _compat, forming
 from roundel.core.transports.torch_group.links import Link, Links
 from roundel.core.transports.torch_group.moves import move
 from roundel.core.transports.torch_group.reductions import matches_host
@@ -35,26 +30,20 @@ from roundel.core.transports.torch_group.relay import Notes
 # While the carrier waits for the batch before these, more operations gather for the next.
 _BATCHES_IN_FLIGHT = 2
 _WATCH_S = 0.2
+# A back end usually breaks because a peer has died, and the engine is about to say which.
+_BETTER_REASON_S = 0.5
 _DRAIN_POLL_S = 0.002
 _HIGH_PRIORITY = -1
 
 
 def connect(membership: Membership, settings: Settings) -> "Devices | None":
     """None if the ranks of some host are to share a device, which NCCL refuses."""
-    for ranks, identity in share("torch devices", _hardware(assigned_index())):
+    for ranks, identity in share("torch devices", forming.hardware(assigned_index())):
         if identity and len({membership.host_of[rank] for rank in ranks}) < len(ranks):
             return None
     accelerator = _compat.find_accelerator()
     assert accelerator is not None
     return Devices(accelerator, membership, settings)
-
-
-def _hardware(index: int) -> str | None:
-    """Tells a visible device from the others of its host. None if the machine doesn't say."""
-    for each in visible_devices(os.environ)[index : index + 1]:
-        if place := each.pci_address or each.uuid:
-            return f"{place} {each.tile}"
-    return None
 
 
 class Ticket:
@@ -176,35 +165,20 @@ class Devices:
         return torch.device(self.device_type, index)
 
     def _form(self, notes: Notes, ranks: tuple[int, ...]) -> Link:
-        """The script may have put two ranks on one device after all. Gloo serves those."""
         assert self._home is not None
-        index, address = ranks.index(self._membership.rank), self._membership.address
-        notes.write(f"device {index}", self._identity(self._home.index or 0).encode())
-        if index == 0:
-            identities = {notes.read(f"device {member}") for member in range(len(ranks))}
-            store = _compat.open_store(address) if len(identities) == len(ranks) else None
-            notes.write("store", json.dumps(store and [address, store.port]).encode())
-        elif store := json.loads(notes.read("store")):
-            store = _compat.join_store(*store)
-        if store is not None:
-            backend = _compat.make_device_backend(self._accelerator, store, index, ranks)
-            return Link(backend, self._home, index, len(ranks))
-        if index == 0:
-            log(
-                self._settings,
-                "several ranks use the same device, so their tensors go through host memory. "
-                "Call hvd.use_device() after hvd.init() to give each rank its own.",
-            )
-        return form_gloo(notes, index, len(ranks), address)
-
-    def _identity(self, index: int) -> str:
-        uuid = getattr(self._runtime.get_device_properties(index), "uuid", None)
-        host = self._membership.host_of[self._membership.rank]
-        return f"{host} {uuid} {_hardware(index) or (index if uuid is None else None)}"
+        place = self._accelerator, self._home, self._membership, self._settings
+        return forming.form(*place, notes, ranks)
 
     def _watch(self) -> None:
         """A kernel waits for a dead peer for good, and so does a script that reads a tensor."""
         while not self._closing.wait(_WATCH_S):
+            if self._links.has_broken():
+                time.sleep(_BETTER_REASON_S)
+                self._engine.fail(
+                    f"{self._accelerator.library.upper()} reports an error on rank "
+                    f"{self._membership.rank} ({self._membership.host}). "
+                    "NCCL_DEBUG=WARN may say why."
+                )
             if self._engine.failure():
                 self._links.abort()
                 return

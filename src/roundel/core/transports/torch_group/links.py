@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -17,8 +18,8 @@ from roundel.core.sharing import share
 from roundel.core.transports.torch_group import _compat
 from roundel.core.transports.torch_group.relay import Contact, Notes, Relay
 
-# NCCL takes seconds to abort on a large job.
-_ABORT_S = 10.0
+# NCCL takes seconds to end on a large job, and may wait for a rank that is busy or gone.
+_END_S = 10.0
 # How long an aborted call gets to return. One of Gloo's that was cut off in mid-message never does.
 _RETURN_S = 0.5
 
@@ -72,6 +73,10 @@ class Links:
                 self._add(ranks)
             yield self._links[ranks]
 
+    def has_broken(self) -> bool:
+        """Whether a back end has met an error in work that it had queued."""
+        return any(_compat.has_broken(link.backend) for link in list(self._links.values()))
+
     def abort(self) -> None:
         """Ends what is running or queued, from any thread. Only the first call does anything."""
         if self._has_ended:
@@ -79,7 +84,7 @@ class Links:
         self._has_ended = True
         if notes := self._forming:
             notes.interrupt()
-        _abort_all([link.backend for link in list(self._links.values())])
+        abort_all([link.backend for link in list(self._links.values())])
 
     def close(self, failed: bool) -> None:
         if failed:
@@ -90,8 +95,8 @@ class Links:
         try:
             if not self._has_ended:
                 self._has_ended = True
-                for link in self._links.values():
-                    _compat.shut_down(link.backend)
+                backends = [link.backend for link in self._links.values()]
+                _end([partial(_compat.shut_down, backends)])
             self._links.clear()
         finally:
             self._in_use.release()
@@ -111,17 +116,22 @@ class Links:
             raise ConnectionError("the process groups have been closed")
 
 
-def _abort_all(backends: list[_compat.Backend]) -> None:
+def abort_all(backends: list[_compat.Backend]) -> None:
     """All at once, since aborting one of NCCL's waits for the kernels of the others."""
+    _end([partial(_compat.abort, backend) for backend in backends])
+
+
+def _end(calls: list[Callable[[], None]]) -> None:
+    """Leaves behind those that don't return in time."""
     threads = []
-    for backend in backends:
-        thread = threading.Thread(target=_compat.abort, args=[backend], daemon=True)
+    for call in calls:
+        thread = threading.Thread(target=call, daemon=True)
         try:
             thread.start()
             threads.append(thread)
         except RuntimeError:  # Python 3.12 starts no thread in an exit handler.
-            _compat.abort(backend)
-    deadline = time.monotonic() + _ABORT_S
+            call()
+    deadline = time.monotonic() + _END_S
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
 

@@ -20,7 +20,8 @@ from typing import NamedTuple
 _SECRET_BYTES = 16
 _TOPIC_BYTES = hashlib.sha256().digest_size
 _GREETING_S = 60
-_REQUEST = struct.Struct("!?HI")  # Whether it writes, and the sizes of the key and the value.
+_READ, _WRITE, _HAS = range(3)
+_REQUEST = struct.Struct("!BHI")  # One of those, and the sizes of the key and the value.
 _REPLY = struct.Struct("!I")
 _MAX_VALUE_BYTES = 16 << 20
 
@@ -103,13 +104,15 @@ async def _answer(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, topic: _Topic
 ) -> None:
     while True:
-        writes, key_bytes, value_bytes = _REQUEST.unpack(await reader.readexactly(_REQUEST.size))
+        verb, key_bytes, value_bytes = _REQUEST.unpack(await reader.readexactly(_REQUEST.size))
         if value_bytes > _MAX_VALUE_BYTES:
             return
         key = await reader.readexactly(key_bytes)
-        if writes:
+        if verb == _WRITE:
             topic.notes[key] = await reader.readexactly(value_bytes)
             topic.written[key].set()
+        elif verb == _HAS:
+            writer.write(bytes([key in topic.notes]))
         else:
             await topic.written[key].wait()
             writer.write(_REPLY.pack(len(topic.notes[key])) + topic.notes[key])
@@ -132,14 +135,18 @@ class Notes:
         self._known: dict[str, bytes] = {}
 
     def write(self, key: str, value: bytes) -> None:
-        self._request(True, key.encode(), value)
+        self._request(_WRITE, key.encode(), value)
 
     def read(self, key: str) -> bytes:
         """Waits until a member has written it."""
         if key not in self._known:
-            self._request(False, key.encode(), b"")
+            self._request(_READ, key.encode(), b"")
             self._known[key] = self._receive(*_REPLY.unpack(self._receive(_REPLY.size)))
         return self._known[key]
+
+    def has(self, key: str) -> bool:
+        self._request(_HAS, key.encode(), b"")
+        return any(self._receive(1))
 
     def interrupt(self) -> None:
         """Makes a `read` on another thread fail."""
@@ -150,8 +157,8 @@ class Notes:
         self._incoming.close()
         self._socket.close()
 
-    def _request(self, writes: bool, key: bytes, value: bytes) -> None:
-        self._socket.sendall(_REQUEST.pack(writes, len(key), len(value)) + key + value)
+    def _request(self, verb: int, key: bytes, value: bytes) -> None:
+        self._socket.sendall(_REQUEST.pack(verb, len(key), len(value)) + key + value)
 
     def _receive(self, count: int) -> bytes:
         data = self._incoming.read(count)
