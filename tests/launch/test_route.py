@@ -97,6 +97,12 @@ def test_hosts_outside_the_allocation_are_reached_by_ssh(programs):
     assert (job.hosts, job.program) == ([Host("a1", 1), Host("b", 1)], None)
 
 
+def test_in_an_allocation_mpiexec_logs_in_if_it_must_or_is_told_how(programs):
+    assert routed(SLURM | programs()).program.logs_in
+    job = Job(["true"], SLURM | programs(srun="pmix"), ssh_port=2222)
+    assert route(job, Wishes()).program.logs_in
+
+
 def test_another_librarys_mpiexec_is_passed_over(programs):
     environ = programs(mpiexec="mpiexec (Open MPI) 5.0.3")
     assert routed(environ, hosts=TWO_HOSTS).program.kind == mpiexec.HYDRA

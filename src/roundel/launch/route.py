@@ -39,11 +39,13 @@ class Wishes:
     tcp: bool = False
     mpi_args: str | None = None
     binding_args: str | None = None
+    ssh: bool = False  # Whether a port or a key is given. `route` sets it.
 
 
 def route(job: Job, wishes: Wishes) -> Job:
     """Gives `job` its hosts, transport and program. Raises LaunchError."""
-    wishes = replace(wishes, interfaces=_interfaces(wishes.interfaces))
+    speaks_of_ssh = bool(job.ssh_port or job.ssh_identity)
+    wishes = replace(wishes, interfaces=_interfaces(wishes.interfaces), ssh=speaks_of_ssh)
     inherited = dict(job.environ)
     if wishes.interfaces:
         set_variable(inherited, "GLOO_IFACE", ",".join(wishes.interfaces))
@@ -250,7 +252,8 @@ def _mpiexec(
     environ: Mapping[str, str],
     for_mpi: bool,
 ) -> mpiexec.Mpiexec | None:
-    found = mpiexec.find(environ, for_mpi, in_pbs=bool(granted and granted.scheduler == "pbs"))
+    scheduler = granted.scheduler if granted else None
+    found = mpiexec.find(environ, for_mpi, in_pbs=scheduler == "pbs")
     if found is None:
         return None
     names = [host.name for host in hosts]
@@ -258,9 +261,12 @@ def _mpiexec(
         knows_hosts = names == [host.name for host in granted.hosts[: len(hosts)]]
     else:
         knows_hosts = all(map(is_this_host, names))
+    # In an allocation it asks the scheduler, unless that is out of reach or the user speaks of ssh.
+    is_stranded = scheduler == "slurm" and not srun.is_present(environ)
+    needs_ssh = not granted or is_stranded or wishes.ssh
     return replace(
         found,
-        logs_in=not (granted or knows_hosts) and found.kind != mpiexec.PALS,
+        logs_in=needs_ssh and found.kind != mpiexec.PALS and not all(map(is_this_host, names)),
         knows_hosts=knows_hosts,
         binding=_split(wishes.binding_args, "--binding-args"),
         arguments=_split(wishes.mpi_args, "--mpi-args"),
