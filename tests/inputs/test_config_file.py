@@ -47,6 +47,10 @@ library_options:
 logging:
   level: info
   with_timestamp: false
+checkpoint:
+  dir: saved
+  interval: 5
+  allow_pickle: true
 """
 AS_FLAGS = """
 --fusion-threshold-mb 32 --cycle-time-ms 10 --cache-capacity 512 --hierarchical-allreduce
@@ -56,6 +60,7 @@ AS_FLAGS = """
 --stall-check-warning-time-seconds 120 --stall-check-shutdown-time-seconds 240
 --mpi-threads-disable --num-nccl-streams 2 --thread-affinity 1,3 --gloo-timeout-seconds 60
 --log-level INFO --log-without-timestamp
+--checkpoint-dir saved --checkpoint-interval 5 --checkpoint-allow-pickle
 """
 
 
@@ -74,7 +79,8 @@ def test_each_key_means_what_its_flag_means(read, capsys):
     parser = Parser()
     tuning.add_flags(parser)
     flags = parser.parse_args([*AS_FLAGS.split(), "--timeline-filename", "a\tb $(id).json"])
-    assert read(EVERYTHING, START_TIMEOUT=None) == {**vars(flags), "gloo": True}
+    keyless = {each.variable: None for each in tuning.VALUES if each.key is None}
+    assert read(EVERYTHING, **keyless) == {**vars(flags), "gloo": True}
     assert capsys.readouterr().err == ""
 
 
