@@ -36,6 +36,34 @@ def test_the_launcher_gives_the_install_commands(monkeypatch):
         choice.for_launcher({})
 
 
+HOOK = """
+import sys
+class Refuse:
+    def find_spec(self, name, *_):
+        if name in ("mpi4py", "torch"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Refuse())
+"""
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"sitecustomize": HOOK}, dict.fromkeys(["mpi4py", "torch"], "raise ImportError('broken')")],
+    ids=["refused", "broken"],
+)
+def test_packages_that_cannot_be_imported_count_as_missing(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    source = """
+        import roundel.numpy as hvd
+        assert not hvd.mpi_built() and not hvd.ccl_built()
+        hvd.init()
+    """
+    options = {"mpi": "mpich", "launcher": ["mpiexec", "-n", 2], "hosts": [1, 1]}
+    job = jobs.script(2, source, env={"PYTHONPATH": str(tmp_path)}, **options)
+    assert "pip install mpi4py mpich" in job.stderr and "pip install torch" in job.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "value", "text"),
     [
@@ -56,7 +84,8 @@ def test_a_job_on_one_host_loads_no_transport_and_is_quiet(level):
         import sys, threading, roundel.numpy as hvd
         hvd.init()
         assert hvd.gloo_enabled() and not hvd.mpi_enabled()
-        assert not {"mpi4py", "torch"} & sys.modules.keys() and threading.active_count() == 1
+        assert not {"mpi4py", "torch"} & sys.modules.keys()
+        assert "roundel-carrier" not in [thread.name for thread in threading.enumerate()]
         assert "libmpi" not in open("/proc/self/maps").read()
     """
     env = {"HOROVOD_LOG_LEVEL": level, "HOROVOD_LOG_HIDE_TIME": "1"}

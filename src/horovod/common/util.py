@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from roundel.core.basics import (
     nccl_built,
     rocm_built,
 )
+from roundel.core.packages import find_package
 
 __all__ = [
     "_cache",
@@ -52,7 +52,7 @@ def env(**kwargs: str | None) -> Iterator[None]:
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether `horovod.<ext_base_name>` has a binding here, and its framework is installed."""
     has_binding = ext_base_name in ("tensorflow", "torch")
-    return has_binding and importlib.util.find_spec(ext_base_name) is not None
+    return has_binding and find_package(ext_base_name) is not None
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:

@@ -1,8 +1,7 @@
 """The report of `--check-build`: Roundel is built against nothing, so it says what is installed."""
 
-from importlib.util import find_spec
-
 import roundel
+from roundel.core.packages import find_package
 
 
 def report() -> str:
@@ -36,5 +35,5 @@ def report() -> str:
 
 def _installed(package: str) -> bool:
     """A mere folder of that name, such as one that pip left behind, has no origin."""
-    spec = find_spec(package)
+    spec = find_package(package)
     return spec is not None and spec.origin is not None

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from roundel.core import mpi, world
+from roundel.core.packages import find_package
 from roundel.core.process_set import global_process_set
 from roundel.core.settings import Settings
 from roundel.core.transports import nccl
@@ -82,7 +83,7 @@ def rocm_built() -> bool:
 @functools.cache
 def _torch_builds() -> frozenset[str]:
     """Reads torch/version.py as text, because importing PyTorch takes seconds."""
-    spec = importlib.util.find_spec("torch")
+    spec = find_package("torch")
     path = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
     text = path.read_text() if path and path.exists() else ""
     return frozenset(re.findall(r"^(cuda|hip|xpu)\b[^=\n]*= *['\"]\d", text, re.MULTILINE))

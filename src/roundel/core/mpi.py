@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import importlib.util
 import os
 import stat
 import sys
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from roundel.core import exits
+from roundel.core.packages import find_package, import_failure
 from roundel.core.settings import Settings, Variables
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def library() -> Library | None:
     """The MPI library that mpi4py would use. This loads it, and doesn't start it."""
     try:
         # A wheel of mpi4py looks for the library here, to choose among its own modules.
-        spec = importlib.util.find_spec("mpi4py.MPI")
+        spec = find_package("mpi4py.MPI")
         if spec is None:
             return None
         symbols = ctypes.CDLL(spec.origin)
@@ -81,7 +81,7 @@ def library() -> Library | None:
 
 def missing() -> str | None:
     """None if MPI is installed, else what is missing and how to install it."""
-    if importlib.util.find_spec("mpi4py") is None:
+    if import_failure("mpi4py"):
         return f"mpi4py is not installed. Run {_INSTALL}"
     if library() is None:
         return (

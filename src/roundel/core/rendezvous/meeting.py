@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import hashlib
-import importlib.util
 import math
 import os
 import threading
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from roundel.core.errors import HorovodInternalError
 from roundel.core.log import log
+from roundel.core.packages import find_package
 from roundel.core.rendezvous import client, network
 from roundel.core.rendezvous.boards import Board, Files, Store
 from roundel.core.rendezvous.client import GRACE_S, Request
@@ -73,7 +73,7 @@ class Meeting:
             return None
         if self.one_host:
             return Files([Path("/dev/shm"), Path("/tmp")], key)
-        if task.launcher == "torchrun" and importlib.util.find_spec("torch"):
+        if task.launcher == "torchrun" and find_package("torch"):
             return Store(environ, task.rank, key, self.request.deadline)
         folders = [Path(environ["HOME"])] if environ.get("HOME") else []
         with contextlib.suppress(OSError):

@@ -12,6 +12,7 @@ from typing import Any
 
 from roundel.core import mpi
 from roundel.core.errors import HorovodInternalError
+from roundel.core.packages import import_failure
 from roundel.core.rendezvous import Membership
 from roundel.core.rendezvous.over_mpi import start_within
 from roundel.core.rendezvous.ranks import name_ranks, name_some
@@ -51,7 +52,7 @@ def for_world(membership: Membership, settings: Settings, comm: Any) -> str:
         if name == "mpi":
             reasons[name] = _try_mpi(membership, settings, comm, asked)
         else:
-            reasons[name] = _complaints(membership, "Gloo", torch_group.missing())
+            reasons[name] = _complaints(membership, "Gloo", torch_group.missing() or _broken())
         if not reasons[name]:
             return name
     raise HorovodInternalError(f"init: {_none_is_usable(reasons)}")
@@ -80,6 +81,11 @@ def _try_mpi(membership: Membership, settings: Settings, comm: Any, asked: str |
     start_within(settings.start_timeout_s)
     obstacle = _start_obstacle(membership, comm, asked) or mpi.thread_obstacle(settings)
     return _complaints(membership, "MPI has started", obstacle)
+
+
+def _broken() -> str | None:
+    failure = import_failure("torch")
+    return failure and f"PyTorch can't be imported ({failure}): pip install torch"
 
 
 def _start_obstacle(membership: Membership, comm: Any, asked: str | None) -> str | None:

@@ -4,12 +4,12 @@ The groups and their stores are our own, so a script may use `torch.distributed`
 Only this file can be imported without loading PyTorch.
 """
 
-import importlib.util
 import os
 import sys
 from typing import TYPE_CHECKING
 
 from roundel.cluster.devices import visible_devices
+from roundel.core.packages import find_package
 from roundel.core.rendezvous import Membership
 from roundel.core.settings import Settings
 from roundel.core.transports.base import DeviceTransport, HostTransport
@@ -23,7 +23,7 @@ latest_devices: "Devices | None" = None
 
 def missing() -> str | None:
     """Why Gloo can't be used, if it can't."""
-    if importlib.util.find_spec("torch") is None:
+    if find_package("torch") is None:
         return "Gloo comes with PyTorch, which is not installed: pip install torch"
     return None
 
