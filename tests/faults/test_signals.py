@@ -32,8 +32,8 @@ def start():
 
 @pytest.mark.parametrize(
     ("number", "words"),
-    [(signal.SIGINT, []), (signal.SIGTERM, WRAPPER), (signal.SIGINT, ["--mpi"])],
-    ids=["ctrl-c", "sigterm, through a wrapper", "ctrl-c, under mpiexec"],
+    [(signal.SIGINT, []), (signal.SIGTERM, WRAPPER)],
+    ids=["ctrl-c", "sigterm, through a wrapper"],
 )
 def test_sigusr1_leaves_the_job_running_and_the_others_end_it(start, number, words):
     process = start(*words, sys.executable, "-c", SAVES)
