@@ -10,4 +10,5 @@ dependencies:
   - pip
   - pytest
   - pytest-timeout
+  - safetensors
   - scikit-learn

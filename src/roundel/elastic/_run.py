@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel.core.errors import HorovodInternalError, HostsUpdatedInterrupt
+from roundel.elastic._checkpoints import checkpointed
 from roundel.elastic._state import State
 
 _Result = TypeVar("_Result")
@@ -14,11 +15,16 @@ def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callabl
     """Wraps `func(state, ...)` so that it starts from the state of rank 0.
 
     After a HostsUpdatedInterrupt, `reset()` joins the job again and `func` starts over with the
-    state as it is. A HorovodInternalError is raised to the caller.
+    state as it is. A HorovodInternalError is raised to the caller. With a checkpoint folder, the
+    state first becomes that of the newest checkpoint, and commits are written there.
     """
 
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> _Result:
+        with checkpointed(state):
+            return train(state, args, kwargs)
+
+    def train(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
         in_sync = False
         while True:
             try:
@@ -31,7 +37,7 @@ def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callabl
                 # Joining again would wait for a rank that nobody starts, or repeat a mismatch.
                 raise HorovodInternalError(
                     f"{error}\nThis release can't recover from that in elastic.run. "
-                    "Start the job again from a checkpoint."
+                    "Start the job again: with --checkpoint-dir, it resumes by itself."
                 ) from error
             reset()
             state.on_reset()

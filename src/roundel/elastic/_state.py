@@ -4,12 +4,25 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from roundel.core.log import log
+from roundel.core.settings import Settings, Variables
+from roundel.elastic import _layout
+from roundel.elastic._errors import CheckpointError
+from roundel.elastic._layout import Layout
+
+if TYPE_CHECKING:
+    from roundel.elastic._checkpoints import Checkpoints
+
 
 class State:
     """What the ranks must agree on. A subclass defines `save`, `restore` and `sync`.
 
     `bcast_object(obj)` returns rank 0's object, and `get_rank()` this process's rank.
+    For checkpoints, a subclass also defines `state_dict()` and `load_state_dict(values)`.
     """
+
+    _checkpoints: "Checkpoints | None" = None  # Set while `run` writes this state's commits.
+    _has_warned = False
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -31,6 +44,11 @@ class State:
     def commit(self) -> None:
         """Calls `save`, then `check_host_updates`. Every rank calls it at the same step."""
         self.save()
+        if self._checkpoints is not None:
+            self._checkpoints.committed()
+        elif not self._has_warned and Variables().text("CHECKPOINT_DIR") and self._rank() == 0:
+            self._has_warned = True
+            log(Settings.read(), "warning: a commit outside elastic.run makes no checkpoint.")
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
@@ -48,6 +66,43 @@ class State:
 
     def reset(self) -> None:
         """Does nothing. Override it to adapt to the job's new size."""
+
+    def _write_commit(self) -> None:
+        """Returns when the last commit is on the disk, whatever the interval. All ranks call it."""
+        if self._checkpoints is None:
+            raise CheckpointError("Only elastic.run with --checkpoint-dir writes commits.")
+        self._checkpoints.write_now()
+
+    # Roundel's own subclasses extend the next three, each with a key of its own.
+
+    def _starting_layout(self) -> Layout:
+        """What a checkpoint must have started from, if it is to fit this state."""
+        return {"state_dict()": ["defined"]} if self._has_state_dict() else {}
+
+    def _export(self) -> dict[str, Any]:
+        """The snapshot that `save` has just taken. Another thread reads it, so it never changes."""
+        subclass: Any = self
+        return {"custom": copy.deepcopy(subclass.state_dict())} if self._has_state_dict() else {}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        """Takes the values of `_export`, also as the snapshot. Subclasses call this one last."""
+        subclass: Any = self
+        if self._has_state_dict():
+            subclass.load_state_dict(saved["custom"])
+        self.save()
+
+    def _has_state_dict(self) -> bool:
+        return hasattr(type(self), "state_dict") and hasattr(type(self), "load_state_dict")
+
+    def _caveat(self) -> str | None:
+        """What a checkpoint may miss of a user's subclass. Raises if it would hold nothing."""
+        if self._has_state_dict() or type(self).save.__module__.startswith("roundel."):
+            return None
+        problem = f"{type(self).__name__} has its own save(), but no state_dict() and "
+        problem += "load_state_dict(values), by which checkpoints get at what it saves."
+        if not isinstance(self, ObjectState):
+            raise CheckpointError(problem)
+        return f"{problem} They hold only what its base class tracks."
 
 
 class ObjectState(State):
@@ -77,6 +132,21 @@ class ObjectState(State):
             values = self._bcast_object(self._tracked())
             self._assign(values)
             self._saved_state = copy.deepcopy(values)
+
+    def _starting_layout(self) -> Layout:
+        layout = super()._starting_layout()
+        for name, value in self._tracked().items():
+            layout |= {name: ["tracked"]} | _layout.of_value(name, value)
+        return layout
+
+    def _export(self) -> dict[str, Any]:
+        return {**super()._export(), "attributes": dict(self._saved_state)}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        # Only what the script tracks, so that a file can't replace the state's methods.
+        attributes = saved["attributes"]
+        self._assign({name: attributes[name] for name in self._saved_state if name in attributes})
+        super()._import(saved)
 
     def _tracked(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}

@@ -2,6 +2,7 @@
 
 from roundel.core import basics as _basics
 from roundel.core.basics import *  # noqa: F403
+from roundel.jax import elastic
 from roundel.jax._device import use_device
 from roundel.jax._host import allgather_object, broadcast_object, join, remove_process_set
 from roundel.jax._ops import (
@@ -27,6 +28,7 @@ __all__ = [
     "broadcast",
     "broadcast_object",
     "broadcast_parameters",
+    "elastic",
     "join",
     "reducescatter",
     "remove_process_set",

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from roundel.core.basics import rank
 from roundel.core.objects import broadcast_object
-from roundel.elastic import ObjectState, State
+from roundel.elastic import ObjectState, State, _layout
 from roundel.keras import _compat, _state
 from roundel.keras._backends import default as _backend
 
@@ -53,8 +53,35 @@ class KerasState(ObjectState):
         self._save_variables()
         super().sync()
 
+    def _starting_layout(self) -> _layout.Layout:
+        self._save_variables()
+        names = [getattr(each, "path", None) or each.name for each in self._variables]
+        variables = _layout.of_variables(names[: self._shared], self._values[: self._shared])
+        return super()._starting_layout() | variables
+
+    def _export(self) -> dict[str, Any]:
+        draws = [int(seed[1]) for seed in _state.backend_of(self.model).read(self._seeds())]
+        return {**super()._export(), "variables": self._values[: self._shared], "draws": draws}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        backend, seeds = _state.backend_of(self.model), self._seeds()
+        backend.write(self._variables[: self._shared], saved["variables"])
+        # Each rank keeps its own seed, and goes on from the same number of draws.
+        if len(seeds) == len(saved["draws"]):
+            values = backend.read(seeds)
+            for value, draws in zip(values, saved["draws"], strict=True):
+                value[1] = draws
+            backend.write(seeds, values)
+        super()._import(saved)
+
+    def _seeds(self) -> list[Any]:
+        """The pairs of a seed and a count that Keras 3's random layers keep."""
+        variables = self.model.variables
+        return [each for each in variables if each.name == "seed_generator_state"]
+
     def _save_variables(self) -> None:
         shared = _state.shared_variables(self.model, self.optimizer)
+        self._shared = len(shared)
         self._variables = shared + _state.accumulated(self.optimizer)
         self._values = _state.backend_of(self.model).read(self._variables)
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from roundel.core.basics import init, rank, shutdown
 from roundel.core.errors import HorovodInternalError
-from roundel.elastic import ObjectState, run_fn
+from roundel.elastic import ObjectState, _layout, run_fn
+from roundel.elastic._values import FORMS, Form
 from roundel.tensorflow import _compat
 from roundel.tensorflow._variables import key_of
 from roundel.tensorflow.functions import broadcast_object, broadcast_variables
@@ -16,6 +17,13 @@ from roundel.tensorflow.functions import broadcast_object, broadcast_variables
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]
 
 _Result = TypeVar("_Result")
+
+
+FORMS["tensorflow.tensor"] = Form(
+    lambda value: isinstance(value, tf.Tensor),
+    lambda tensor: tensor.numpy(),
+    lambda value: tf.constant(value if isinstance(value, bytes) else value[...]),  # An array.
+)
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -65,6 +73,10 @@ class TensorFlowState(ObjectState):
         super().save()
 
     def restore(self) -> None:
+        self._restore_variables()
+        super().restore()
+
+    def _restore_variables(self) -> None:
         if self._broadcast is None:
             for variable, value in self._snapshot:
                 variable.assign(value)
@@ -73,7 +85,6 @@ class TensorFlowState(ObjectState):
                 [variable.initializer for variable, _ in self._snapshot],
                 {variable.initializer.inputs[1]: value for variable, value in self._snapshot},
             )
-        super().restore()
 
     def sync(self) -> None:
         if self._broadcast is None:
@@ -82,6 +93,22 @@ class TensorFlowState(ObjectState):
             self.session.run(self._broadcast)
         self._save_variables()
         super().sync()
+
+    def _starting_layout(self) -> _layout.Layout:
+        self._save_variables()
+        names = [getattr(each, "path", None) or each.name for each in self.variables]
+        return super()._starting_layout() | _layout.of_variables(names, self._values())
+
+    def _export(self) -> dict[str, Any]:
+        return {**super()._export(), "variables": self._values()}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        self._snapshot = list(zip(self.variables, saved["variables"], strict=True))
+        self._restore_variables()
+        super()._import(saved)
+
+    def _values(self) -> list[Any]:
+        return [value for _, value in self._snapshot]
 
     def _save_variables(self) -> None:
         if self._broadcast is None:
@@ -110,6 +137,9 @@ class TensorFlowKerasState(TensorFlowState):
         variables = list(model.variables)
         if self.optimizer is not None:
             variables += _compat.variables_of_optimizer(self.optimizer, model.trainable_variables)
+            # Keras 2 doesn't list it, though callbacks change it.
+            if isinstance(rate := getattr(self.optimizer, "learning_rate", None), tf.Variable):
+                variables.append(rate)
         session = None
         if not tf.executing_eagerly():
             session = (backend or tf.compat.v1.keras.backend).get_session()

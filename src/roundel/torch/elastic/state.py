@@ -1,13 +1,18 @@
 """`TorchState`, and the handlers by which it tracks models, optimizers and samplers."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from roundel.core.basics import rank
-from roundel.elastic import ObjectState
+from roundel.elastic import ObjectState, _layout
+from roundel.elastic._errors import CheckpointError
+from roundel.elastic._layout import Layout
+from roundel.elastic._values import FORMS
+from roundel.torch.elastic._forms import TORCH_FORMS
 from roundel.torch.elastic.sampler import ElasticSampler
 from roundel.torch.functions import (
     broadcast_object,
@@ -25,9 +30,14 @@ __all__ = [
     "set_handler_registry",
 ]
 
+FORMS.update(TORCH_FORMS)
+
 
 class StateHandler:
-    """Tracks one value in place. A subclass defines `save`, `restore` and `sync`."""
+    """Tracks one value in place. A subclass defines `save`, `restore` and `sync`.
+
+    A checkpoint holds the handler's other attributes, in which `save` keeps its snapshot.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -46,11 +56,36 @@ class StateHandler:
         self.value = value
         self.save()
 
+    def _starting_layout(self, name: str) -> Layout:
+        return {name: ["tracked by a handler"]}
+
+    def _export(self) -> dict[str, Any]:
+        if not (attributes := self._attributes()):
+            raise CheckpointError(
+                f"{type(self).__name__} has no attribute for a checkpoint to hold. "
+                "Have its save() keep the snapshot in one."
+            )
+        return {"attributes": attributes}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        attributes = saved["attributes"]
+        vars(self).update(
+            (name, value)
+            for name, value in attributes.items()
+            if name != "value" and not callable(getattr(self, name, None))
+        )
+        self.restore()
+
+    def _attributes(self, but: str = "") -> dict[str, Any]:
+        """Copies, as a subclass may save into the same buffers each time."""
+        own = vars(self).items()
+        return copy.deepcopy({k: v for k, v in own if v is not self.value and k != but})
+
 
 class _StateDictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self._snapshot = copy.deepcopy(value.state_dict())
+        self._snapshot: Any = copy.deepcopy(value.state_dict())
 
     def save(self) -> None:
         self._snapshot = copy.deepcopy(self.value.state_dict())
@@ -58,6 +93,21 @@ class _StateDictHandler(StateHandler):
     def restore(self) -> None:
         # An optimizer goes on to update the very tensors that it has loaded.
         self.value.load_state_dict(copy.deepcopy(self._snapshot))
+
+    def _export(self) -> dict[str, Any]:
+        return {
+            "attributes": self._attributes(but="_snapshot"),
+            "state_dict": self._snapshot,
+            # The versions of a model's modules, by which they read the state dicts of older ones.
+            "metadata": getattr(self._snapshot, "_metadata", None),
+        }
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        self._snapshot = saved["state_dict"]
+        if saved["metadata"] is not None:
+            self._snapshot = OrderedDict(self._snapshot)
+            self._snapshot._metadata = saved["metadata"]
+        super()._import(saved)
 
 
 class ModelStateHandler(_StateDictHandler):
@@ -73,12 +123,27 @@ class ModelStateHandler(_StateDictHandler):
             entries.update(extras)
             self.value.load_state_dict(entries)
 
+    def _starting_layout(self, name: str) -> Layout:
+        return super()._starting_layout(name) | _layout.of_value(
+            name, _sized(self.value.state_dict())
+        )
+
 
 class OptimizerStateHandler(_StateDictHandler):
     """Tracks a `torch.optim.Optimizer`."""
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, root_rank=0)
+
+    def _starting_layout(self, name: str) -> Layout:
+        groups = [_sized(dict(enumerate(group["params"]))) for group in self.value.param_groups]
+        return {name: [type(self.value).__name__]} | _layout.of_value(f"{name}/groups", groups)
+
+
+def _sized(entries: dict[Any, Any]) -> dict[Any, Any]:
+    """A lazy module's tensors have no shape before its first call."""
+    lazy = torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer
+    return {key: value for key, value in entries.items() if not isinstance(value, lazy)}
 
 
 class SamplerStateHandler(_StateDictHandler):
@@ -136,6 +201,23 @@ class TorchState(ObjectState):
         for name in sorted(self._handlers):
             self._handlers[name].sync()
         super().sync()
+
+    def _starting_layout(self) -> Layout:
+        layout = super()._starting_layout()
+        for name, handler in self._handlers.items():
+            layout |= handler._starting_layout(name)
+        return layout
+
+    def _export(self) -> dict[str, Any]:
+        handlers = {name: handler._export() for name, handler in self._handlers.items()}
+        return {**super()._export(), "handlers": handlers}
+
+    def _import(self, saved: dict[str, Any]) -> None:
+        if late := sorted(saved["handlers"].keys() - self._handlers.keys()):
+            raise CheckpointError(f"Give the state its {late[0]} before calling elastic.run.")
+        for name, handler in self._handlers.items():
+            handler._import(saved["handlers"][name])
+        super()._import(saved)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
