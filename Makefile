@@ -11,7 +11,7 @@ PIP = .venv/bin/python -m pip install --quiet
 CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 NATIVE_INPUTS := CMakeLists.txt $(shell find csrc -type f)
 # tests/torch has jobs on pretend hosts, which try Gloo on the oldest PyTorch. There is no MPI there.
-OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras horovod_interface)
+OLD_TESTS = $(addprefix tests/,numpy torch tensorflow keras elastic horovod_interface)
 
 .PHONY: demo test test-cluster test-install test-old test-all lab lint sanitize wheel docs
 .PHONY: bench bench-cluster
