@@ -14,7 +14,7 @@ ENDINGS = {
     "is killed": ("os.kill(os.getpid(), 9)", "was killed by SIGKILL.", 137),
     "crashes": ("faulthandler.enable(); ctypes.string_at(0)", "was killed by SIGSEGV.", 139),
     "exits": ("sys.exit(3)", "exited with status 3.", 3),
-    "leaves": ("sys.exit(0)", "while others still needed it.", 0),
+    "leaves": ("sys.exit(0)", "exited with status 0 while others still needed it.", 0),
     "vanishes": ("os._exit(0)", "exited with status 0 while others still needed it.", 0),
 }
 
@@ -32,6 +32,8 @@ def cases(layout, name, *quick):
 )
 def test_the_rank_that_went_first_is_blamed_and_one_other_is_heard(layout, how, tmp_path):
     ending, words, code = ENDINGS[how]
+    if how == "leaves" and layout:  # It waits in MPI_Finalize.
+        words, code = "still needed it. It had not exited, and was stopped.", 143
     source = f"""
         import ctypes, faulthandler, os, sys, roundel.numpy as hvd
         hvd.init()
@@ -93,6 +95,20 @@ def test_a_deadlock_fails_the_job_although_the_script_swallows_the_error(then):
     job = jobs.script(2, source, flags=["--stall-check-warning-time-seconds", "1"], timeout=60)
     assert job.returncode == 1
     assert "The job failed: the ranks are in a deadlock" in job.stderr
+
+
+@pytest.mark.slow
+def test_the_verdict_of_many_ranks_is_as_short():
+    source = """
+        import roundel.numpy as hvd
+        hvd.init()
+        hvd.barrier()
+        assert hvd.rank() != 17, "the cause"
+        hvd.barrier()
+    """
+    job = jobs.script(24, source)
+    assert job.stderr.endswith("Process name: 17\nExit code: 1\n")
+    assert job.stderr.count("\n") < 50, job.stderr
 
 
 def traceback(place, error):

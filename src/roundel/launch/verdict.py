@@ -91,6 +91,8 @@ def judge(
         rank = missed if missed in earlier else earlier[0]  # A smaller world has its own numbers.
         how = _ending(codes[rank]) if rank in codes else "left the job"
         why = f"rank {rank} on {host_of[rank]} {how} while others still needed it."
+        if rank not in codes:
+            why += " It had not exited, and was stopped."
         return Failure(why, rank, last_codes.get(rank, -signal.SIGKILL), last_errors(rank))
     why = f"rank {first} on {host_of[first]} {_ending(codes[first])}."
     if earlier:
