@@ -96,6 +96,7 @@ class CommitStateCallback(_compat.Callback):
         self.state = state
         self.batches_per_commit = batches_per_commit
         self._batches = 0
+        self._epoch_ended_at: tuple[Any, Any] | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._batches = 0
@@ -108,6 +109,22 @@ class CommitStateCallback(_compat.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.commit()
+        self._epoch_ended_at = self._position()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._catch_up()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Callbacks after this one may have counted the epoch, which a checkpoint must know."""
+        ended_at, self._epoch_ended_at = self._epoch_ended_at, None
+        if ended_at not in (None, self._position()) and self.state._checkpoints is not None:
+            self.state.commit()
+
+    def _position(self) -> tuple[Any, Any]:
+        return getattr(self.state, "epoch", None), getattr(self.state, "batch", None)
 
 
 class _EndOfEpoch:

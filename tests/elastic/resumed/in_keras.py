@@ -1,5 +1,7 @@
+import os
+
 import numpy as np
-from harness import compare
+from harness import FOLDER, IS_SECOND, compare
 
 import roundel.keras as hvd
 from roundel.keras._compat import is_keras3, keras
@@ -33,3 +35,20 @@ def weights(state):
 
 message = r"kernel.* is float32\[4, 3\] in the checkpoint"
 compare(hvd, "keras", build, advance, weights, lambda: build(0, 5), message)
+
+
+@hvd.elastic.run
+def finish(state):
+    """The commit comes first, so it sees the counts of before the epoch's end."""
+    assert (state.epoch, state.batch) == ((2, 0) if IS_SECOND else (0, 0))
+    callbacks = [
+        hvd.elastic.CommitStateCallback(state),
+        hvd.elastic.UpdateBatchStateCallback(state),
+        hvd.elastic.UpdateEpochStateCallback(state),
+    ]
+    if state.epoch < 2:
+        state.model.fit(X, X, batch_size=4, epochs=2, verbose=0, callbacks=callbacks)
+
+
+os.environ["ROUNDEL_CHECKPOINT_DIR"] = str(FOLDER / "finished")
+finish(hvd.elastic.KerasState(build(0).model, epoch=0, batch=0))
