@@ -170,6 +170,15 @@ def test_a_thread_level_that_is_too_low_is_named():
     assert jobs.succeeded(job).stdout.count('thread level "funneled"') == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["scipy.stats", "keras"])
+def test_mpich_starts_under_srun_after_a_large_import(lab, package):
+    source = f"import {package}, roundel.numpy as hvd; hvd.init(); assert hvd.allreduce(2.0) == 2"
+    job = jobs.script(2, source, lab=lab, mpi="mpich", launcher=["srun", "-N2", "--mpi=pmi2"])
+    assert "MPICH between hosts" in jobs.succeeded(job).stderr
+    assert "mpi/pmi2" not in job.stderr
+
+
 def test_tensorflow_over_mpi_never_imports_pytorch(lab):
     source = """
         import sys, tensorflow as tf, horovod.tensorflow as hvd

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from roundel.core import exits
+from roundel.core import exits, pmi
 from roundel.core.packages import find_package, import_failure
 from roundel.core.settings import Settings, Variables
 
@@ -180,12 +180,21 @@ def start() -> "Intracomm":
         # As for the linker, a preloaded profiler's function comes first.
         preloaded = getattr(ctypes.CDLL(None), "MPI_Init_thread", None)
         initialize = preloaded or ctypes.CDLL(MPI.__file__).MPI_Init_thread
-        if code := initialize(None, None, level, ctypes.byref(ctypes.c_int())):
+        with _launchers_care():
+            code = initialize(None, None, level, ctypes.byref(ctypes.c_int()))
+        if code:
             raise MPI.Exception(code)
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
             comm.Set_errhandler(MPI.ERRORS_RETURN)
         _started_here = True
     return MPI.COMM_WORLD
+
+
+def _launchers_care() -> contextlib.AbstractContextManager[None]:
+    is_srun = "SLURM_STEP_ID" in os.environ and "MPI_LOCALNRANKS" not in os.environ
+    if is_srun and _is_socket(fd := os.environ.get("PMI_FD", "")):
+        return pmi.shorter_values(int(fd))
+    return contextlib.nullcontext()
 
 
 def world_of(size: int) -> "Intracomm | None":
