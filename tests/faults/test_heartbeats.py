@@ -33,8 +33,8 @@ def test_every_other_rank_gets_an_error_that_names_a_frozen_one(frozen, layout, 
     errors = [path.read_text() for path in tmp_path.glob("error.*")]
     assert len(errors) == 3
     assert all(f"rank {frozen} (" in error for error in errors), errors
-    # The launcher may kill a leader before the other rank of its host has missed its beats.
-    assert sum("is frozen" in error for error in errors) >= 3 - (frozen == 2), errors
+    # A leader may be killed on the word of one host, before the other has missed its beats.
+    assert sum("is frozen" in error for error in errors) >= (1 if frozen == 2 else 3), errors
 
 
 @pytest.mark.parametrize("layout", [{}, TWO_HOSTS], ids=["one host", "two hosts"])

@@ -24,7 +24,7 @@ def check_public_names():
     assert set(rd.__all__) - set(basics.__all__) == {
         *("allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "join"),
         *("allgather_object", "broadcast_object", "broadcast_parameters"),
-        *("Compression", "DistributedOptimizer", "use_device"),
+        *("Compression", "DistributedOptimizer", "elastic", "use_device"),
     }
     assert {name for name in vars(rd) if not name.startswith("_")} == set(rd.__all__)
 
