@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from roundel.core import mpi
@@ -23,6 +24,9 @@ __all__ = ["connect", "missing"]
 _TAG = 0x524E
 _SPIN_S = 100e-6
 _NAP_S = 50e-6
+# Open MPI sends messages of this size over TCP at once. A larger one waits for an answer that is
+# queued behind the data coming the other way, and the link is then a fifth idle.
+_EAGER_BYTES = 32 << 10
 
 # MPI may go on writing to the buffers of a collective that was given up, and these hold them.
 _abandoned: list[Any] = []
@@ -58,6 +62,7 @@ class _Transport:
     def __init__(self, comm: Any, naps: bool) -> None:
         self._comms = [comm]
         self._naps = naps
+        self._splits_sums = naps and mpi.module().get_vendor()[0] == "Open MPI"
         self._closed = False
 
     def group(self, ranks: tuple[int, ...]) -> "_Group":
@@ -75,12 +80,30 @@ class _Transport:
         if not self._naps:
             getattr(comm, collective.capitalize())(*arguments)
             return
-        request = getattr(comm, "I" + collective)(*arguments)
+        self._wait([getattr(comm, "I" + collective)(*arguments)], arguments)
+
+    def sum(self, comm: Any, values: NDArray[Any]) -> None:
+        in_place, size = mpi.module().IN_PLACE, comm.size
+        width = _EAGER_BYTES // values.itemsize
+        count = values.size // (size * width) if self._splits_sums else 0
+        if not count:
+            self.call(comm, "allreduce", in_place, values)
+            return
+        # Each rank adds up one row of every piece, and shares the result.
+        pieces = values[: count * size * width].reshape(count, size, width)
+        terms, rest = np.empty_like(pieces), values[pieces.size :]
+        requests = [comm.Ialltoall(*pair) for pair in zip(pieces, terms, strict=True)]
+        self._wait([*requests, comm.Iallreduce(in_place, rest)], (values, terms))
+        with np.errstate(all="ignore"):
+            terms.sum(axis=1, dtype=values.dtype, out=pieces[:, comm.rank])
+        self._wait([comm.Iallgather(in_place, piece) for piece in pieces], values)
+
+    def _wait(self, requests: list[Any], buffers: Any) -> None:
         spins_until = time.perf_counter() + _SPIN_S
-        while not request.Test():
+        while not requests[0].Testall(requests):
             if self._closed:
-                _abandoned.append((request, arguments))
-                raise ConnectionAbortedError(f"the job ended during an MPI {collective}")
+                _abandoned.append((requests, buffers))
+                raise ConnectionAbortedError("the job ended during an MPI collective")
             if time.perf_counter() > spins_until:
                 time.sleep(_NAP_S)
 
@@ -89,10 +112,11 @@ class _Group:
     def __init__(self, comm: Any, transport: _Transport) -> None:
         self._comm = comm
         self._call = transport.call
+        self._sum = transport.sum
         self._in_place = mpi.module().IN_PLACE
 
     def sum(self, values: NDArray[Any]) -> None:
-        self._call(self._comm, "allreduce", self._in_place, values)
+        self._sum(self._comm, values)
 
     def broadcast(self, data: Bytes, root: int) -> None:
         self._call(self._comm, "bcast", data, root)
