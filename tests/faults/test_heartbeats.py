@@ -37,7 +37,9 @@ def test_every_other_rank_gets_an_error_that_names_a_frozen_one(frozen, layout, 
     assert sum("is frozen" in error for error in errors) >= (1 if frozen == 2 else 3), errors
 
 
-@pytest.mark.parametrize("layout", [{}, TWO_HOSTS], ids=["one host", "two hosts"])
+@pytest.mark.parametrize(
+    "layout", [pytest.param({}, marks=pytest.mark.slow), TWO_HOSTS], ids=["one host", "two hosts"]
+)
 def test_a_busy_rank_and_a_suspended_job_go_on(layout):
     source = """
         import ctypes, os, signal, subprocess, roundel.numpy as hvd

@@ -156,6 +156,7 @@ def check_a_rank_alone_needs_no_communicator():
             same(operation(mine, process_set=sets[RANK]), mine)
         same(hvd.broadcast(mine, RANK, process_set=sets[RANK]), mine)
         assert calls == []
+        hvd.barrier()  # The first rank to shut down would fail the others' operations.
 
 
 def check_joining_before_any_operation():

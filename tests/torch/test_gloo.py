@@ -79,6 +79,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_frozen_peer_stops_neither_shutdown_nor_init_nor_exit():
     job = jobs.succeeded(jobs.script(3, FROZEN, hosts=[1, 1, 1], **GLOO))
     assert job.stdout.count("reached the end") == 3
