@@ -348,11 +348,14 @@ def test_what_a_host_lacks_is_named(cluster, unshared, way):
     result = cluster.run(way, f"{unshared}/env/bin/python", "-c", "")
     refused(result, "On n2: Can't run", "command not found", status=2)
 
+    # An editable install has a finder of its own, which would win over PYTHONPATH.
+    plain = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if isinstance(f, type)]"
+    cluster.sh("n2", f"mkdir -p '{unshared}'; echo '{plain}' >'{unshared}/sitecustomize.py'")
     for source, phrase in [
         ("__version__ = '0.0.1'", f"it has Roundel 0.0.1, but this host has {roundel.__version__}"),
         ("import gone", "can't import Roundel (No module named 'gone')"),
     ]:
-        cluster.sh("n2", f"mkdir -p '{unshared}'; echo \"{source}\" >'{unshared}/roundel.py'")
+        cluster.sh("n2", f"echo \"{source}\" >'{unshared}/roundel.py'")
         result = cluster.run(way, "true", env={"PYTHONPATH": unshared})
         refused(result, "Can't start ranks on n2", phrase)
 

@@ -106,7 +106,7 @@ class Meeting:
         try:
             membership = self._host(self._server) if self._server else self._visit()
         except HorovodInternalError:
-            if isinstance(self.board, Files) and time.monotonic() >= self.request.deadline:
+            if isinstance(self.board, Files):
                 # Once this rank exits, the launcher may kill the first before it can clean up.
                 atexit.register(self.board.clear)
             raise
