@@ -332,6 +332,8 @@ def test_a_login_that_hangs_times_out(cluster):
 
 @pytest.mark.slow
 def test_a_slurm_node_that_is_cut_off_times_out(cluster):
+    # A job that an earlier cut has left unfinished would keep this one in the queue.
+    cluster.lab.run(["sh", "-c", "while squeue -h | grep -q .; do sleep 0.2; done"], timeout=200)
     with cluster.lab.cut("n2"):
         result = cluster.run("srun", "--start-timeout", "8", "true")
     refused(result, "Can't start ranks on n2: srun")
