@@ -369,8 +369,6 @@ NB_MODULE(_native, module) {
            [](PythonEngine& self, std::string reason) {
              self.engine->fail({Cause::kError, self.rank, std::move(reason)});
            })
-      .def("blame", [](PythonEngine& self, Cause cause, int rank,
-                       std::string reason) { self.engine->fail({cause, rank, std::move(reason)}); })
       .def("fault", [](PythonEngine& self) { return self.engine->fault(); })
       .def("await_stall",
            [](PythonEngine& self) {
