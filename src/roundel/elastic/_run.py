@@ -5,10 +5,21 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel.core.errors import HorovodInternalError, HostsUpdatedInterrupt
+from roundel.core.lifecycle import init, shutdown
 from roundel.elastic._checkpoints import checkpointed
 from roundel.elastic._state import State
 
 _Result = TypeVar("_Result")
+
+
+def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorates `func(state, ...)`, so that every rank starts it from the state of rank 0."""
+    return run_fn(func, _join_again)
+
+
+def _join_again() -> None:
+    shutdown()
+    init()
 
 
 def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callable[..., _Result]:

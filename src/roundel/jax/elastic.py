@@ -1,32 +1,20 @@
 """Training state of pytrees that can be committed, restored and synchronised."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from roundel.core.basics import init, rank, shutdown
-from roundel.elastic import ObjectState, _layout, run_fn
+from roundel.core.basics import rank
+from roundel.elastic import ObjectState, _layout
 from roundel.elastic._errors import CheckpointError
+from roundel.elastic._run import run
 from roundel.elastic._values import FORMS, Form
 from roundel.jax._host import broadcast_object
 
 __all__ = ["JaxState", "run"]
-
-_Result = TypeVar("_Result")
-
-
-def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Decorates `func(state, ...)`, so that every rank starts it from the state of rank 0."""
-    return run_fn(func, _join_again)
-
-
-def _join_again() -> None:
-    shutdown()
-    init()
 
 
 class JaxState(ObjectState):

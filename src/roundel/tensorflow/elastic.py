@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from roundel.core.basics import init, rank, shutdown
+from roundel.core.basics import rank
 from roundel.core.errors import HorovodInternalError
-from roundel.elastic import ObjectState, _layout, run_fn
+from roundel.elastic import ObjectState, _layout, _run
 from roundel.elastic._values import FORMS, Form
 from roundel.tensorflow import _compat
 from roundel.tensorflow._variables import key_of
@@ -39,12 +39,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
                 raise HorovodInternalError(error.message) from error
             raise
 
-    return run_fn(training, _join_again)
-
-
-def _join_again() -> None:
-    shutdown()
-    init()
+    return _run.run(training)
 
 
 class TensorFlowState(ObjectState):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel.core.process_set import ProcessSet
-from roundel.elastic import run_fn
+from roundel.elastic._run import run
 
 
 class Backend:
@@ -99,11 +99,7 @@ class Backend:
         action()
 
     def elastic_run(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        def join_again() -> None:
-            self.binding.shutdown()
-            self.binding.init()
-
-        return run_fn(func, join_again)
+        return run(func)
 
     def global_variables(self) -> list[Any] | None:
         """The variables of a v1 graph, or None outside one."""
