@@ -17,6 +17,13 @@ file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN roundel ${python_sources} ${bridge_sources})
 target_compile_options(_native PRIVATE ${ROUNDEL_WARNINGS})
 target_link_libraries(_native PRIVATE roundel_engine ${CMAKE_DL_LIBS})
+# A small operation finds the caches cold, so its time is mostly that of fetching code.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_optimize_as_a_whole LANGUAGES CXX)
+foreach(target _native roundel_engine nanobind-static)
+  set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_optimize_as_a_whole})
+  target_compile_options(${target} PRIVATE -O2 -fno-plt)
+endforeach()
 install(TARGETS _native LIBRARY DESTINATION roundel)
 
 # tf.load_op_library only sees the ops of a library that it is the first to load.

@@ -111,11 +111,18 @@ struct Reader {
 
 }  // namespace
 
-std::string key_of(const Signature& signature, uint64_t sequence) {
-  std::string key = std::to_string(signature.process_set);
-  if (!signature.name.empty()) return key + ":" + signature.name;
-  const char kind = static_cast<char>('a' + static_cast<int>(signature.counted_as()));
-  return key + kind + std::to_string(sequence);
+const std::string& Keys::of(const Signature& signature, uint64_t sequence) {
+  const bool is_named = !signature.name.empty();
+  char head[sizeof signature.process_set + 1];
+  std::memcpy(head, &signature.process_set, sizeof signature.process_set);
+  head[sizeof head - 1] = is_named ? ':' : 'a' + static_cast<int>(signature.counted_as());
+  const std::string_view tail =
+      is_named ? std::string_view(signature.name)
+               : std::string_view(reinterpret_cast<const char*>(&sequence), sizeof sequence);
+  key_.resize(sizeof head + tail.size());
+  std::memcpy(key_.data(), head, sizeof head);
+  tail.copy(key_.data() + sizeof head, tail.size());
+  return key_;
 }
 
 std::string encode(const Announcement& announcement) {

@@ -25,9 +25,16 @@ struct Announcement : Signature {
   int rank() const { return ranks.runs[0].first; }
 };
 
-// What identifies an operation. For a named one the sequence doesn't count.
-std::string key_of(const Signature& signature, uint64_t sequence = 0);
-inline std::string key_of(const Announcement& each) { return key_of(each, each.sequence); }
+// Spells what identifies an operation, without allocating. A key is valid until the next one.
+class Keys {
+ public:
+  // For a named operation the sequence doesn't count.
+  const std::string& of(const Signature& signature, uint64_t sequence = 0);
+  const std::string& of(const Announcement& each) { return of(each, each.sequence); }
+
+ private:
+  std::string key_;
+};
 
 std::string encode(const Announcement& announcement);
 // Records come from ranks of this job and version, so a broken one throws std::logic_error.

@@ -56,12 +56,6 @@ size_t element_count(const Shape& shape) {
   return count;
 }
 
-std::string to_text(const Shape& shape) {
-  std::string text = "(";
-  for (int64_t length : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(length);
-  return text + (shape.size() == 1 ? ",)" : ")");
-}
-
 size_t Layout::row_bytes() const {
   size_t bytes = size_of(dtype);
   for (size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
@@ -87,6 +81,7 @@ void Buffer::simplify() {
 
 // Errs on the side of "no" for views that only `as_strided` can make.
 bool Buffer::overlaps_itself() const {
+  if (strides.empty()) return false;
   std::vector<std::pair<int64_t, int64_t>> axes;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     if (shape[axis] > 1) axes.emplace_back(std::abs(strides[axis]), shape[axis]);

@@ -6,14 +6,21 @@
 #include <string>
 #include <vector>
 
+#include "engine/small_vector.h"
 #include "kernels/kernels.h"
 
 namespace roundel {
 
-using Shape = std::vector<int64_t>;
+using Shape = SmallVector<int64_t, 4>;
 
 size_t element_count(const Shape& shape);
-std::string to_text(const Shape& shape);
+// As Python writes a tuple.
+template <class Numbers>
+std::string to_text(const Numbers& numbers) {
+  std::string text = "(";
+  for (int64_t number : numbers) text += (text.size() > 1 ? ", " : "") + std::to_string(number);
+  return text + (numbers.size() == 1 ? ",)" : ")");
+}
 
 struct Layout {
   DType dtype = DType::kUInt8;

@@ -275,7 +275,8 @@ Status check_agreement(const Match& match, const std::vector<std::string>& label
                            &Signature::kind, name);
   const Kind kind = match.parts[0].kind;
   if (kind == Kind::kAddProcessSet || kind == Kind::kRemoveProcessSet) {
-    comparison.require_field("process sets", kSameArguments, &Announcement::numbers, to_text);
+    comparison.require_field("process sets", kSameArguments, &Announcement::numbers,
+                             to_text<std::vector<int64_t>>);
     if (!comparison.status.ok()) return {Failure::kBadArgument, comparison.status.message};
   }
   if (moves_data(kind)) {

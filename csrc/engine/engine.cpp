@@ -60,22 +60,27 @@ Status Engine::refusal(Request& request) {
   if (request.kind == Kind::kCompareWeights) {
     request.name = watches_.comparison_name(request.name, request.process_set);
   }
-  std::string key = request.name.empty() ? "" : key_of(request);
+  if (request.name.empty()) {
+    unseen_key_.clear();
+    return {};
+  }
+  const std::string& key = keys_.of(request);
   // Repeating a name straight away, without a look at the first result, is a mistake even when
   // the first has happened to finish. It should not pass on one run and fail on the next.
-  bool repeats = key == unseen_key_ && !result_seen_ && now_ns() < unseen_until_ns_;
-  if (!key.empty() && (repeats || !names_in_flight_.insert(key).second)) {
+  const int64_t now = now_ns();
+  const bool repeats = !result_seen_ && key == unseen_key_ && now < unseen_until_ns_;
+  if (repeats || !names_in_flight_.insert(key).second) {
     return {Failure::kBadArgument,
             request.title() +
                 ": this rank has an operation of that name in flight already. "
                 "Wait for it, or give each operation a name of its own."};
   }
-  unseen_key_ = std::move(key);
-  unseen_until_ns_ = now_ns() + kRepeatWindowNs;
+  unseen_key_ = key;
+  unseen_until_ns_ = now + kRepeatWindowNs;
   return {};
 }
 
-void Engine::admit(const OperationPtr& operation, Announcement announcement) {
+void Engine::admit(const OperationPtr& operation, Announcement&& announcement) {
   Request& request = operation->request;
   if (request.sends_weights) watches_.restart_after_broadcast(request.process_set);
   if (!closed_.ok()) {
@@ -94,7 +99,7 @@ void Engine::admit(const OperationPtr& operation, Announcement announcement) {
   }
 }
 
-void Engine::announce(const OperationPtr& operation, Announcement announcement) {
+void Engine::announce(const OperationPtr& operation, Announcement&& announcement) {
   const Request& request = operation->request;
   static_cast<Signature&>(announcement) = request;
   if (request.name.empty()) {
@@ -108,7 +113,7 @@ void Engine::announce(const OperationPtr& operation, Announcement announcement) 
   if (request.numbers) announcement.numbers = *request.numbers;
   if (request.kind == Kind::kAllreduce) announcement.numbers = transport_->places(request);
   if (moves_data(request.kind)) announcement.payload = transport_->payload(request);
-  unmatched_.emplace(key_of(announcement), operation);
+  unmatched_.emplace(keys_.of(announcement), operation);
   if (backlog_.empty()) backlog_due_ns_ = announcement.time_ns + config_.hold_ns;
   backlog_.push_back(encode(announcement));
   pump();
@@ -169,16 +174,18 @@ void Engine::receive(const Log::Record& record, bool rings_others) {
   if (rings_others) segment_->ring_everyone();
 }
 
-void Engine::accept(Match match, bool rings_others) {
+void Engine::accept(Match&& match, bool rings_others) {
   reporter_.matched(match);
   OperationPtr mine;
   bool is_patient = false;
   for (const Announcement& part : match.parts) {
     if (part.ranks.contains(config_.rank)) {
-      mine = std::move(unmatched_.extract(key_of(part)).mapped());
+      mine = std::move(unmatched_.extract(keys_.of(part)).mapped());
       is_patient = part.is_patient;
-    } else if (rings_others && !log_.has_caught_up(part.rank())) {
+    } else if (rings_others) {
       Doorbell& doorbell = segment_->rank(part.rank()).doorbell;
+      // Its cursor changes all the time, so looking at it is dear.
+      if (doorbell.is_awake() || log_.has_caught_up(part.rank())) continue;
       part.is_patient ? doorbell.nudge() : doorbell.ring();
     }
   }
@@ -204,7 +211,7 @@ void Engine::accept(Match match, bool rings_others) {
 }
 
 void Engine::finish(const OperationPtr& operation, Status status) {
-  if (!operation->request.name.empty()) names_in_flight_.erase(key_of(operation->request));
+  if (!operation->request.name.empty()) names_in_flight_.erase(keys_.of(operation->request));
   operation->status = std::move(status);
   recorder_.finished(*operation);
   if (operation->on_done) callbacks_.push_back(operation);

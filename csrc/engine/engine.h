@@ -84,12 +84,12 @@ class Engine {
   Announcement prepare(Request& request) const;
   bool runs_in_background(const Request& request) const;
   Status refusal(Request& request);
-  void admit(const OperationPtr& operation, Announcement announcement);
-  void announce(const OperationPtr& operation, Announcement announcement);
+  void admit(const OperationPtr& operation, Announcement&& announcement);
+  void announce(const OperationPtr& operation, Announcement&& announcement);
   bool pump();
   bool send();
   void receive(const Log::Record& record, bool rings_others);
-  void accept(Match match, bool rings_others);
+  void accept(Match&& match, bool rings_others);
   void finish(const OperationPtr& operation, Status status);
   void close(const std::string& reason);
   bool has_work() const;
@@ -144,6 +144,7 @@ class Engine {
   // Operations with no name are counted by process set and kind, from a new base after each join.
   std::map<std::pair<int, Kind>, uint64_t> unnamed_counts_;
   uint64_t unnamed_base_ = 0;
+  Keys keys_;
   std::unordered_set<std::string> names_in_flight_;
   std::deque<std::string> backlog_;  // Not yet in the log.
   int64_t backlog_due_ns_ = 0;

@@ -10,8 +10,11 @@ namespace roundel {
 namespace {
 
 void sort_by_rank(std::vector<Announcement>& parts) {
-  std::sort(parts.begin(), parts.end(),
-            [](const auto& a, const auto& b) { return a.rank() < b.rank(); });
+  auto is_before = [](const auto& a, const auto& b) { return a.rank() < b.rank(); };
+  // Sorting moves each part, even one that is in its place.
+  if (!std::is_sorted(parts.begin(), parts.end(), is_before)) {
+    std::sort(parts.begin(), parts.end(), is_before);
+  }
 }
 
 }  // namespace
@@ -31,7 +34,7 @@ Members Matcher::members(int process_set) const {
                                                                  : nullptr;
 }
 
-void Matcher::add(Announcement announcement, std::vector<Match>& matches) {
+void Matcher::add(Announcement&& announcement, std::vector<Match>& matches) {
   if (announcement.kind == Kind::kJoin) return join(std::move(announcement), matches);
   Members set = members(announcement.process_set);
   // The rank checked this too, but the set may have been removed since.
@@ -44,7 +47,7 @@ void Matcher::add(Announcement announcement, std::vector<Match>& matches) {
     matches.push_back({&hosts_, set, {std::move(announcement)}, {}, id});
     return;
   }
-  auto [entry, is_new] = pending_.try_emplace(key_of(announcement));
+  auto [entry, is_new] = pending_.try_emplace(keys_.of(announcement));
   Pending& pending = entry->second;
   if (is_new) {
     pending = {sequence_++, set, {}, 0};

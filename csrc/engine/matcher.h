@@ -22,7 +22,7 @@ class Matcher {
   explicit Matcher(const Hosts& hosts);
 
   // Appends the matches that the announcement completes.
-  void add(Announcement announcement, std::vector<Match>& matches);
+  void add(Announcement&& announcement, std::vector<Match>& matches);
 
   // Null for an unknown id.
   Members members(int process_set) const;
@@ -56,6 +56,7 @@ class Matcher {
   std::vector<Members> process_sets_;  // By id. A free id holds null.
   std::vector<Members> groups_;
   std::map<std::vector<int64_t>, int> group_ids_;
+  Keys keys_;
   Table pending_;
   uint64_t sequence_ = 0;
   RankSet joined_;

@@ -27,6 +27,14 @@ const char* name_of(Kind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
+std::string full_name(Kind kind, std::string_view name) {
+  const std::string_view prefix = name_of(kind);
+  std::string text(prefix.size() + 1 + name.size(), '.');
+  prefix.copy(text.data(), prefix.size());
+  name.copy(text.data() + prefix.size() + 1, name.size());
+  return text;
+}
+
 std::string Signature::title() const {
   std::string title = name_of(kind);
   if (!name.empty() && name != title) {

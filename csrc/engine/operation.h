@@ -44,6 +44,8 @@ enum class Route : uint8_t {
 };
 
 const char* name_of(Kind kind);
+// The name by which a user's operation matches, as in src/roundel/core/operations.py.
+std::string full_name(Kind kind, std::string_view name);
 inline bool moves_data(Kind kind) { return kind <= Kind::kSparseGather; }
 inline bool is_matched(Kind kind) { return kind < Kind::kShutdown; }
 inline bool reduces(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }

@@ -6,7 +6,7 @@
 namespace roundel {
 namespace {
 
-bool covers(const std::vector<RankSet::Run>& runs, RankSet::Run wanted) {
+bool covers(const decltype(RankSet::runs)& runs, RankSet::Run wanted) {
   auto run = std::partition_point(runs.begin(), runs.end(),
                                   [=](const RankSet::Run& each) { return each.end < wanted.end; });
   return run != runs.end() && run->first <= wanted.first;

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/small_vector.h"
+
 namespace roundel {
 
 // The sorted ranks of a process set.
@@ -30,7 +32,7 @@ struct RankSet {
   // Adds a rank above all the others.
   void append(int rank);
 
-  std::vector<Run> runs;  // In order, with gaps between.
+  SmallVector<Run, 1> runs;  // In order, with gaps between.
 };
 
 class Hosts {

@@ -29,7 +29,7 @@ bool Schedule::leaves_shared_memory(const Match& match) {
          moves_data(first.kind);
 }
 
-void Schedule::add(Match match, std::shared_ptr<Operation> operation, bool is_patient) {
+void Schedule::add(Match&& match, std::shared_ptr<Operation> operation, bool is_patient) {
   const bool fusable = is_fusable(match);
   const bool fuses = fusable && fusable_ && arguments_of(*fusable_) == arguments_of(match.parts[0]);
   fusable_.reset();

@@ -26,7 +26,7 @@ class Schedule {
   static bool leaves_shared_memory(const Match& match);
 
   // For every match. `operation` is null if this rank takes no part.
-  void add(Match match, std::shared_ptr<Operation> operation, bool is_patient = false);
+  void add(Match&& match, std::shared_ptr<Operation> operation, bool is_patient = false);
   void seal(size_t fusion_bytes);
 
   bool empty() const { return jobs_.empty(); }

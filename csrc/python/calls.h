@@ -1,4 +1,4 @@
-// What calls from Python share: text, errors, and letting go of the GIL.
+// What calls from Python share: text, shapes, errors, and letting go of the GIL.
 #pragma once
 
 #include <cxxabi.h>
@@ -14,6 +14,12 @@ namespace nb = nanobind;
 // A long text may have been cut within a character.
 inline nb::object text_of(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
+inline nb::list list_of(const Shape& shape) {
+  nb::list lengths;
+  for (int64_t length : shape) lengths.append(length);
+  return lengths;
 }
 
 [[noreturn]] inline void raise(const Status& status) {

@@ -3,6 +3,8 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/calls.h"
+
 namespace nb = nanobind;
 
 namespace roundel {
@@ -23,7 +25,7 @@ auto array_of(const Block& block) {
 nb::list describe(const std::vector<Buffer>& buffers) {
   nb::list described;
   for (const Buffer& buffer : buffers) {
-    described.append(nb::make_tuple(name_of(buffer.dtype), buffer.shape,
+    described.append(nb::make_tuple(name_of(buffer.dtype), list_of(buffer.shape),
                                     reinterpret_cast<uintptr_t>(buffer.data)));
   }
   return described;

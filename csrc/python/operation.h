@@ -53,10 +53,11 @@ struct Memory {
 
 // nanobind would first copy a subclass of tuple, such as torch.Size.
 inline Shape read_shape(nb::handle numbers) {
-  if (!PyTuple_Check(numbers.ptr())) return nb::cast<Shape>(numbers);
-  Shape shape(PyTuple_GET_SIZE(numbers.ptr()));
+  const auto tuple =
+      PyTuple_Check(numbers.ptr()) ? nb::borrow<nb::tuple>(numbers) : nb::tuple(numbers);
+  Shape shape(tuple.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    shape[axis] = nb::cast<int64_t>(nb::handle(PyTuple_GET_ITEM(numbers.ptr(), axis)));
+    shape[axis] = nb::cast<int64_t>(tuple[axis]);
   }
   return shape;
 }
@@ -126,7 +127,8 @@ class PythonOperation {
     nb::list results;
     for (size_t i = 0; i < operation().memory.size(); ++i) {
       const Buffer& output = operation().request.outputs[i];
-      results.append(nb::make_tuple(Memory{operation().memory[i], output.bytes()}, output.shape));
+      results.append(
+          nb::make_tuple(Memory{operation().memory[i], output.bytes()}, list_of(output.shape)));
     }
     return results;
   }

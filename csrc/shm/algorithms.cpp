@@ -192,7 +192,7 @@ double final_factor(const Request& request, const Match& match) {
 }
 
 Reduction reduction_of(const Exchange& exchange) {
-  std::vector<size_t> everyone(exchange.size());
+  decltype(Reduction::senders) everyone(exchange.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   return {exchange.request.op, final_factor(exchange.request, exchange.match), std::move(everyone)};
 }

@@ -11,7 +11,7 @@
 namespace roundel {
 
 // One slot for each part of the match.
-using Inboxes = std::vector<const char*>;
+using Inboxes = SmallVector<const char*, 4>;
 
 class Algorithm {
  public:
@@ -36,7 +36,7 @@ struct Routing {
 struct Reduction {
   ReduceOp op;
   double factor;
-  std::vector<size_t> senders;  // In the order in which they are added.
+  SmallVector<size_t, 4> senders;  // In the order in which they are added.
 };
 
 // Reduces the same place of the senders' inboxes.
@@ -71,7 +71,7 @@ class Reducer {
  private:
   const Kernels& kernels_ = best_kernels();
   const Reduction reduction_;
-  std::vector<const char*> operands_;
+  Inboxes operands_;
 };
 
 inline size_t chunk_bytes(size_t slot_bytes, size_t chunks) {

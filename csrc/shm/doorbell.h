@@ -16,6 +16,7 @@ class Doorbell {
   void ring();
   // For anyone: wakes the driver, if there is one.
   void nudge();
+  bool is_awake() const { return driver_ == kAwake; }
   void summon_if_absent() {
     if (driver_ == kAbsent) summon();
   }

@@ -42,7 +42,7 @@ struct RingState {
 
 struct RankState {
   alignas(kLineBytes) Doorbell doorbell;
-  std::atomic<uint64_t> log_cursor;
+  alignas(kLineBytes) std::atomic<uint64_t> log_cursor;
   std::atomic<uint64_t> batches_finished;  // For the relay.
   std::atomic<bool> has_drained;  // The job is shut down, and no transfer is left on this rank.
   alignas(kLineBytes) Lifeline lifeline;

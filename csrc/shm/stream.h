@@ -121,7 +121,7 @@ class Stream {
   }
 
  private:
-  std::vector<Piece> pieces_;
+  SmallVector<Piece, 1> pieces_;
   size_t bytes_ = 0;
   std::vector<char> scratch_;
 };

@@ -53,7 +53,7 @@ void Combiner::add(Announcement announcement, int64_t now) {
     return;
   }
   const bool removes_set = announcement.kind == Kind::kRemoveProcessSet;
-  const auto place = entries_.try_emplace(key_of(announcement)).first;
+  const auto place = entries_.try_emplace(keys_.of(announcement)).first;
   Entry& entry = place->second;
   entry.process_set = announcement.process_set;
   entry.needs_joined = announcement.kind == Kind::kStatus || is_group(announcement.process_set);
@@ -108,7 +108,7 @@ void Combiner::follow(Announcement ordered) {
   matcher_.add(std::move(ordered), matches);
   for (const Match& match : matches) {
     const Announcement& first = match.parts[0];
-    if (auto place = entries_.find(key_of(first)); place != entries_.end()) {
+    if (auto place = entries_.find(keys_.of(first)); place != entries_.end()) {
       release(place->second);
       entries_.erase(place);
     }

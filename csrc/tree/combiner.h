@@ -47,6 +47,7 @@ class Combiner {
   const int64_t longest_hold_ns_;
   Matcher matcher_;
   std::map<int, RankSet> members_below_;  // By process set.
+  Keys keys_;
   std::unordered_map<std::string, Entry> entries_;
   RankSet joined_;
   std::optional<Announcement> held_join_;

@@ -1,9 +1,11 @@
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Tensor = TypeVar("_Tensor")
 
 DTYPES: dict[str, int]
 NOT_INITIALIZED: str
@@ -94,6 +96,9 @@ def tree_parent(host: int) -> int | None: ...
 def tree_children(host: int, host_count: int) -> list[int]: ...
 def start_pulse(fd: int, message: bytes, interval_s: float, /) -> None: ...
 
+class Tensors:
+    def __init__(self, types: tuple[type, ...], /) -> None: ...
+
 class Engine:
     def __init__(
         self,
@@ -149,6 +154,28 @@ class Engine:
         wait: bool,
         /,
     ) -> Operation: ...
+    def run_tensor(
+        self,
+        tensors: Tensors,
+        kind: Kind,
+        name: str | None,
+        process_set: int,
+        input: _Tensor,
+        output: _Tensor | None,
+        op: int,
+        root: int,
+        /,
+    ) -> _Tensor | None: ...
+    def start_tensor(
+        self,
+        tensors: Tensors,
+        kind: Kind,
+        name: str | None,
+        process_set: int,
+        tensor: object,
+        op: int,
+        /,
+    ) -> Operation | None: ...
     def allocate_shared(self, segment_fd: int, count: int, /) -> Memory | None: ...
     def count_step(self, watch: str, process_set: int) -> bool: ...
     def start_timeline(self, path: bytes, mark_cycles: bool, resumes: bool) -> None: ...

@@ -263,7 +263,7 @@ TEST(every_rank_gets_the_same_batches_for_its_device) {
     });
     const auto& first = cluster.batches[0];
     CHECK(first.size() < 100 && first.back()->tokens.empty());
-    CHECK(first.back()->rows == std::vector<Shape>{{0, 100, 100}});
+    CHECK(first.back()->rows == std::vector<std::vector<int64_t>>{{0, 100, 100}});
     CHECK(first.back()->outputs.at(0).shape == Shape{200});
     for (const auto& theirs : cluster.batches) {
       CHECK(theirs.size() == first.size());

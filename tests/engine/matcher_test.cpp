@@ -15,9 +15,10 @@ std::vector<Match> add(Matcher& matcher, int rank, Kind kind, std::string name =
   announcement.name = name;
   announcement.process_set = process_set;
   announcement.tensors = {{DType::kFloat32, shape}};
-  announcement.numbers = kind == Kind::kJoin ? Shape{rank} : shape;
+  const Shape numbers = kind == Kind::kJoin ? Shape{rank} : shape;
+  announcement.numbers.assign(numbers.begin(), numbers.end());
   std::vector<Match> matches;
-  matcher.add(announcement, matches);
+  matcher.add(std::move(announcement), matches);
   return matches;
 }
 

@@ -1,16 +1,10 @@
 """The XLA bridge declares XLA's types itself. The compiler compares them with the real ones."""
 
-import importlib.util
-import os
-import subprocess
-from pathlib import Path
-
-import jobs
 import pytest
+from c_headers import check_conditions, pairs, same_fields
 
 pytestmark = pytest.mark.newest
 
-# Ours, XLA's, and the fields. "a=b" is our field a, which XLA calls b.
 STRUCTS = [
     ("Extension", "XlaExtension", "struct_size type next"),
     ("Version", "XLA_FFI_Api_Version", "struct_size extension_start major_version minor_version"),
@@ -73,16 +67,9 @@ RULES = [
 ]
 
 
-def pairs(words):
-    return [(word.split("=")[0], word.split("=")[-1]) for word in words.split()]
-
-
 def conditions():
     yield from RULES
-    for ours, theirs, fields in STRUCTS:
-        for mine, other in pairs(fields):
-            yield f"offsetof({ours}, {mine}) == offsetof({theirs}, {other})"
-            yield f"sizeof({ours}{{}}.{mine}) == sizeof({theirs}{{}}.{other})"
+    yield from same_fields(STRUCTS)
     for ours, theirs, values in ENUMS:
         for mine, other in pairs(values):
             yield f"int({ours}::k{mine}) == XLA_FFI_{theirs}_{other.upper()}"
@@ -90,13 +77,4 @@ def conditions():
 
 @pytest.mark.parametrize("package", ["jaxlib", "tensorflow"])
 def test_declarations_match_the_installed_header(package):
-    headers = Path(importlib.util.find_spec(package).origin).parent / "include"
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", "-xc++", "-"]
-    compiled = subprocess.run(
-        [*compiler, "-I", jobs.ROOT / "csrc", "-isystem", headers],
-        input=PRELUDE + "".join(f"static_assert({each});\n" for each in conditions()),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert compiled.returncode == 0, compiled.stderr
+    check_conditions(package, PRELUDE, conditions())

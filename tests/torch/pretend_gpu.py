@@ -18,11 +18,12 @@ import torch.distributed
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten
 
+from roundel._native import Tensors
 from roundel.cluster.devices import Device
 from roundel.core import world
 from roundel.core.transports import torch_group
 from roundel.core.transports.torch_group import _compat, devices, forming
-from roundel.torch import _collectives
+from roundel.torch import _collectives, _plain
 
 NCCL_NUMBERS = {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64}
 
@@ -257,6 +258,7 @@ _compat.find_accelerator = lambda: _compat.Accelerator("nccl", "cpu", runtime, N
 torch_group.visible_devices = forming.visible_devices = _visible_devices
 devices.assigned_index = lambda: world.current.membership.local_rank % machine.gpus
 _collectives.plain_buffer = lambda tensor: None
+_plain._TENSORS = Tensors((type("Unused", (torch.Tensor,), {}),))
 # A TCPStore asks the name server about each connection, so it runs only in the lab.
 if os.environ.get("TEST_PRETEND_GPU") != "in the lab":
     _compat.open_store, _compat.join_store = _open_store, _FileStore

@@ -6,7 +6,7 @@ import jobs
 import pytest
 
 TOPICS = ["ops", "errors", "gradients", "optimizer", "several_optimizers", "sparse", "state"]
-TOPICS += ["shared_gradients"]
+TOPICS += ["shared_gradients", "plain"]
 
 test_eager = jobs.checks(__file__, *(f"checks_{topic}.py" for topic in TOPICS), sizes=[2, 3])
 test_newest = pytest.mark.newest(

@@ -33,8 +33,6 @@ Splits = Tensor | Sequence[int] | None
 # The callable gives the results, once the operation has succeeded.
 Started = tuple[Pending, Callable[[], list[Tensor]]]
 
-_ALLREDUCE = Kind.ALLREDUCE  # Looking it up takes a fiftieth of a small allreduce.
-
 
 class Call(NamedTuple):
     """What an operation does to its tensors."""
@@ -146,23 +144,6 @@ def _copied_into(outputs: Sequence[Tensor], results: list[Tensor]) -> list[Tenso
             )
         write_back(output, result.reshape(output.shape))
     return [*outputs, *results[len(outputs) :]]
-
-
-def allreduce_at_once(tensor: Tensor, name: str | None, process_set: ProcessSet, op: int) -> bool:
-    """The commonest blocking `begin_in_place`, with nothing to spare. False if it doesn't apply."""
-    buffer = plain_buffer(tensor)
-    if buffer is not None:
-        start_one(_ALLREDUCE, buffer, buffer, name, process_set, op, 0, True)
-    return buffer is not None
-
-
-def start_plain(call: Call, name: str | None, tensor: Tensor) -> Operation | None:
-    """The same without waiting. A gradient's hook finds the caches cold, so every line counts."""
-    kind, _, process_set, op, prescale, postscale = call[:6]
-    if prescale != 1 or postscale != 1 or _device_route.transport():
-        return None
-    buffer = plain_buffer(tensor.detach()) if isinstance(tensor, Tensor) else None
-    return start_one(kind, buffer, buffer, name, process_set, op, 0, False) if buffer else None
 
 
 def begin_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> Started:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from roundel.core import handles
 from roundel.core.compression import Compressor
-from roundel.torch import _autograd, _compiled
-from roundel.torch._collectives import Call, Splits, begin, begin_in_place, start_plain
+from roundel.torch import _autograd, _compiled, _plain
+from roundel.torch._collectives import Call, Splits, begin, begin_in_place
 from roundel.torch._compat import is_compiling, outside_graphs
 from roundel.torch.compression import Compression
 
@@ -65,7 +65,9 @@ def submit(
 
 
 def submit_allreduce_in_place(call: Call, tensor: Tensor) -> int:
-    if not is_compiling() and (operation := start_plain(call, call.name, tensor)):
+    if not call.is_scaled and (
+        operation := _plain.start_allreduce_in_place(tensor, call.name, call.process_set, call.op)
+    ):
         return handles.make_handle(operation, _itself, tensor)
     return submit(call, [tensor], first, in_place=True)
 

@@ -29,9 +29,9 @@ from roundel.torch._collectives import (
     empty_sparse_like,
     finish,
     is_differentiable,
-    start_plain,
 )
 from roundel.torch._compat import unchanged_test, uncompiled
+from roundel.torch._plain import start_allreduce_in_place
 from roundel.torch._shared_gradients import Residence
 
 # What a rank has for a parameter. The ranks agree on the highest. _SPARSE + n has n sparse axes.
@@ -284,7 +284,16 @@ class GradientExchange:
         if self._compression is NoneCompressor:
             for slot, gradient in zip(slots, gradients, strict=True):
                 slot.residence.settle(gradient)
-            if len(slots) == 1 and (operation := start_plain(self._call, slot.name, gradient)):
+            call = self._call
+            if (
+                len(slots) == 1
+                and not call.is_scaled
+                and (
+                    operation := start_allreduce_in_place(
+                        gradient, slot.name, call.process_set, call.op
+                    )
+                )
+            ):
                 self._transfers[bucket] = Transfer(slots, (operation, gradients.copy), [])
                 return
         compressed = list(map(self._compression.compress, gradients))

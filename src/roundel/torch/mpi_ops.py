@@ -15,9 +15,9 @@ from roundel.core.basics import *  # noqa: F403
 from roundel.core.compression import Compressor
 from roundel.core.operations import Kind
 from roundel.core.process_set import ProcessSet, global_process_set
-from roundel.core.reduction import Average, resolve_op
-from roundel.torch import _compiled, _device_route
-from roundel.torch._collectives import Call, Splits, allreduce_at_once, begin_sparse, finish
+from roundel.core.reduction import Average, Sum, resolve_op
+from roundel.torch import _compiled, _device_route, _plain
+from roundel.torch._collectives import Call, Splits, begin_sparse, finish
 from roundel.torch._compat import is_compiling, outside_graphs
 from roundel.torch._dispatch import (
     first,
@@ -77,6 +77,10 @@ def allreduce(
 ) -> Tensor:
     """Reduces the ranks' tensors element by element, with Average unless `op` says otherwise."""
     op = resolve_op(average, op)
+    if prescale_factor == 1 == postscale_factor and compression is Compression.none:
+        result = _plain.run(_plain.ALLREDUCE, tensor, name, process_set, op)
+        if result is not None:
+            return result
     call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
     return run_compressed(call, [tensor], compression)[0]
 
@@ -92,8 +96,8 @@ def allreduce_(
 ) -> Tensor:
     """`allreduce` in place."""
     op = resolve_op(average, op)
-    is_plain = prescale_factor == 1 == postscale_factor and not is_compiling()
-    if not (is_plain and allreduce_at_once(tensor, name, process_set, op)):
+    is_scaled = not prescale_factor == 1 == postscale_factor
+    if is_scaled or _plain.run_in_place(_plain.ALLREDUCE, tensor, name, process_set, op) is None:
         call = Call(Kind.ALLREDUCE, name, process_set, op, prescale_factor, postscale_factor)
         run_in_place(call, [tensor])
     return tensor
@@ -210,8 +214,9 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Concatenates the ranks' tensors on axis 0, where their sizes may differ."""
-    call = Call(Kind.ALLGATHER, name, process_set)
-    return run(call, [tensor])[0]
+    if (result := _plain.run(Kind.ALLGATHER, tensor, name, process_set)) is not None:
+        return result
+    return run(Call(Kind.ALLGATHER, name, process_set), [tensor])[0]
 
 
 def allgather_async(
@@ -245,8 +250,10 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the root's tensor. `root_rank` counts in the world, also within a process set."""
-    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
-    return run(call, [tensor])[0]
+    result = _plain.run(_plain.BROADCAST, tensor, name, process_set, Sum, root_rank)
+    if result is not None:
+        return result
+    return run(Call(Kind.BROADCAST, name, process_set, root_rank=root_rank), [tensor])[0]
 
 
 def broadcast_(
@@ -256,8 +263,9 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`broadcast` in place."""
-    call = Call(Kind.BROADCAST, name, process_set, root_rank=root_rank)
-    return run_in_place(call, [tensor])[0]
+    if _plain.run_in_place(_plain.BROADCAST, tensor, name, process_set, Sum, root_rank) is None:
+        run_in_place(Call(Kind.BROADCAST, name, process_set, root_rank=root_rank), [tensor])
+    return tensor
 
 
 def broadcast_async(
@@ -292,6 +300,11 @@ def alltoall(
 
     Returns the rows received, and with `splits` also how many came from each member.
     """
+    if (
+        splits is None
+        and (result := _plain.run(Kind.ALLTOALL, tensor, name, process_set)) is not None
+    ):
+        return result
     output, received_splits = run(Call(Kind.ALLTOALL, name, process_set), [tensor], splits)
     return output if splits is None else (output, received_splits)
 
@@ -316,6 +329,10 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Reduces the ranks' tensors with Average or Sum, and returns this rank's share of the rows."""
+    if prescale_factor == 1 == postscale_factor and compression is Compression.none:
+        result = _plain.run(Kind.REDUCESCATTER, tensor, name, process_set, op)
+        if result is not None:
+            return result
     call = Call(Kind.REDUCESCATTER, name, process_set, op, prescale_factor, postscale_factor)
     return run_compressed(call, [tensor], compression)[0]
 

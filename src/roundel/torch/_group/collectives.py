@@ -15,10 +15,10 @@ from roundel.core.errors import HorovodInternalError
 from roundel.core.handles import Pending
 from roundel.core.operations import Kind, start
 from roundel.core.reduction import Average, Max, Min, Product, Sum
+from roundel.torch import _plain
 from roundel.torch._collectives import (
     Call,
     Started,
-    allreduce_at_once,
     begin,
     begin_in_place,
     begin_into,
@@ -71,7 +71,11 @@ def all_reduce(circle: Circle, wait: bool, tensors: Tensors, op: Any) -> Begun:
     if len(tensors) == 1 and tensors[0].is_sparse:
         return _all_reduce_sparse(circle, tensors[0], op)
     if (own_op := _OPS.get(op.op)) is not None:
-        if wait and len(tensors) == 1 and allreduce_at_once(tensors[0], None, circle, own_op):
+        is_short = wait and len(tensors) == 1
+        if (
+            is_short
+            and _plain.run_in_place(Kind.ALLREDUCE, tensors[0], None, circle, own_op) is not None
+        ):
             return _DONE
         call = Call(Kind.ALLREDUCE, None, circle, own_op, grouped=len(tensors) > 1)
         return begin_in_place(call, tensors, wait=wait)
