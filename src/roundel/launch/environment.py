@@ -27,10 +27,12 @@ _NOT_FORWARDED = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
+# A rank's own job is no part of an elastic one, and its ranks choose GPUs anew.
+NOT_INHERITED = re.compile(r"(HOROVOD|ROUNDEL)_(ELASTIC(_DESK|_PROCESS)?|OWN_DEVICES)")
 _OF_A_JOB = re.compile(
-    r"""(HOROVOD|ROUNDEL)_(
+    rf"""{NOT_INHERITED.pattern} | (HOROVOD|ROUNDEL)_(
     (LOCAL_|CROSS_)?(RANK|SIZE) | HOSTNAME | RENDEZVOUS | GLOO_RENDEZVOUS_\w+ | SECRET_KEY
-    | ELASTIC(_DESK|_PROCESS)? | CALL_FDS | OWN_DEVICES
+    | CALL_FDS
     )""",
     re.VERBOSE,
 )

@@ -11,7 +11,7 @@ from roundel.cluster.hosts import Host
 from roundel.cluster.schedulers import Allocation, allocation
 from roundel.core.settings import Settings, Variables
 from roundel.launch import mpiexec, srun
-from roundel.launch.environment import set_variable
+from roundel.launch.environment import NOT_INHERITED, set_variable
 from roundel.launch.hosts import assign, parse_hosts, read_hostfile
 from roundel.launch.job import Job, LaunchError, Program
 from roundel.launch.names import identify, is_this_host
@@ -19,7 +19,6 @@ from roundel.launch.via import Via
 
 _MAX_SCRIPT_BYTES = 4 << 20
 _CHOICE = re.compile(r"(ROUNDEL|HOROVOD)_(CPU_OPERATIONS|CONTROLLER)")
-_NOT_INHERITED = re.compile(r"(ROUNDEL|HOROVOD)_(ELASTIC(_DESK|_PROCESS)?|OWN_DEVICES)")
 _TCP_ONLY = {
     "NCCL_IB_DISABLE": "1",
     "UCX_TLS": "tcp,self",
@@ -53,9 +52,8 @@ def route(job: Job, wishes: Wishes) -> Job:
     """
     speaks_of_ssh = bool(job.ssh_port or job.ssh_identity)
     wishes = replace(wishes, interfaces=_interfaces(wishes.interfaces), ssh=speaks_of_ssh)
-    # A rank's own job is no part of an elastic one, and its ranks choose GPUs anew.
     inherited = {
-        name: text for name, text in job.environ.items() if not _NOT_INHERITED.fullmatch(name)
+        name: text for name, text in job.environ.items() if not NOT_INHERITED.fullmatch(name)
     }
     if wishes.interfaces:
         set_variable(inherited, "GLOO_IFACE", ",".join(wishes.interfaces))
