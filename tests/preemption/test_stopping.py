@@ -222,16 +222,11 @@ def test_pbs_reruns_a_job_that_is_warned(start, stand_in, tmp_path):
     assert (tmp_path / "calls").read_text() == "qrerun 12.server\n"
 
 
-@pytest.mark.parametrize("flags", [[], ["--min-np", 1]], ids=["fixed", "elastic"])
-def test_a_rank_0_that_hangs_after_the_others_have_stopped_is_named(tmp_path, flags):
+def test_a_rank_0_that_hangs_after_the_others_have_stopped_is_named(tmp_path):
     source = """
         import os, sys, time
-        import roundel.numpy as hvd
-        hvd.init()
-        rank = hvd.rank()
-        hvd.barrier()
-        sys.exit(os.EX_TEMPFAIL) if rank else time.sleep(600)
+        sys.exit(os.EX_TEMPFAIL) if os.environ["HOROVOD_RANK"] == "1" else time.sleep(600)
     """
-    job = jobs.script(2, source, flags=["--checkpoint-dir", tmp_path, "--grace-time", 0.5, *flags])
+    job = jobs.script(2, source, flags=["--checkpoint-dir", tmp_path, "--grace-time", 0.5])
     assert job.returncode not in (0, os.EX_TEMPFAIL)
     assert re.search(r"rank 0 on \S+ had not exited 0.5 s after another rank stopped", job.stderr)

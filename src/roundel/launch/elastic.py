@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import queue
 import signal
@@ -44,7 +43,6 @@ class ElasticSupervisor(Supervisor):
         self._wishes, self._rules = wishes, job.elastic
         self._squad_of: dict[int, Squad] = {}
         self._troubled: list[Squad] = []
-        self._grace_left_s = math.inf  # It runs from the latest stop at a commit.
 
     def start(self, host: Host, processes: Sequence[Process]) -> None:
         everyone = self._steward.seating.processes
@@ -114,10 +112,8 @@ class ElasticSupervisor(Supervisor):
         while self._goes_on():
             if self._events.empty():
                 before, then = then, time.monotonic()
-                step_s = min(then - before, _LONGEST_STEP_S)
-                steward.act(step_s)
-                self._grace_left_s -= step_s
-                if steward.is_over or self._grace_left_s <= 0:
+                steward.act(min(then - before, _LONGEST_STEP_S))
+                if steward.is_over:
                     break
             with contextlib.suppress(queue.Empty):
                 self._take(self._events.get(timeout=_TICK_S))
@@ -161,7 +157,6 @@ class ElasticSupervisor(Supervisor):
         self._last_codes[event.rank] = event.code
         is_member = process in steward.seating.members
         if is_member and event.code == os.EX_TEMPFAIL and self._may_stop():
-            self._grace_left_s = self._job.settings.grace_s
             steward.finish(process)
         elif not is_member and event.code == -signal.SIGUSR1 and self._is_warned:
             steward.dismiss(process)
@@ -224,8 +219,6 @@ class ElasticSupervisor(Supervisor):
     def _outcome(self, findings: Findings | None, output: Output) -> Failure | Interruption | None:
         steward = self._steward
         if findings is None or not findings.has_failed:
-            if self._grace_left_s <= 0 and self._root in steward.running:
-                return self._overdue_root(steward.running[self._root].host, output)
             stopped = [p for p in steward.world if self._last_codes.get(p.number) == os.EX_TEMPFAIL]
             if stopped and not self._interruption:  # But not with the others, at a commit.
                 why = f"{name(stopped[0])} on {stopped[0].host} {ending(os.EX_TEMPFAIL)}."

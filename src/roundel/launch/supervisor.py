@@ -129,7 +129,13 @@ class Supervisor:
             if self._is_warned and self._codes.get(findings.first or 0) == -signal.SIGUSR1:
                 return Interruption(signal.SIGUSR1)
             if set(self._codes.values()) == {os.EX_TEMPFAIL} and self._is_root_overdue():
-                return self._overdue_root(self._host_of[self._root], output)
+                why = (
+                    f"rank 0 on {self._host_of[self._root]} had not exited "
+                    f"{self._job.settings.grace_s:g} s after another rank stopped at a commit, "
+                    "so that commit may not be saved. See --grace-time."
+                )
+                code = self._last_codes[self._root]
+                return Failure(why, self._root, code, output.last_errors(self._root))
             return judge(findings, self._codes, self._last_codes, self._host_of, output.last_errors)
         if self._trouble is not None:
             raise self._trouble.explain()
@@ -193,14 +199,6 @@ class Supervisor:
     def _is_root_overdue(self) -> bool:
         was_ended = self._root in self._last_codes.keys() - self._codes.keys()
         return was_ended and 0 < self._saving_until <= time.monotonic()
-
-    def _overdue_root(self, host: str, output: Output) -> Failure:
-        why = (
-            f"rank 0 on {host} had not exited {self._job.settings.grace_s:g} s after another rank "
-            "stopped at a commit, so that commit may not be saved. See --grace-time."
-        )
-        code = self._last_codes.get(self._root, -signal.SIGKILL)
-        return Failure(why, self._root, code, output.last_errors(self._root))
 
     def _stop_at_a_commit(self, findings: Findings) -> Interruption | None:
         """If the ranks have made one. A signal that has reached only them counts as SIGTERM."""
