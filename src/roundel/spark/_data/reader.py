@@ -1,7 +1,6 @@
 """A rank's batches, epoch by epoch."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Generator, Iterator
 from itertools import count, islice, pairwise
@@ -143,9 +142,8 @@ class Reader:
         groups = [file.groups for file in self._dataset.files]
         line = plan.stretches(groups, self._mine, self._random(number, 0))
         random = self._random(number, 1 + self._rank)
-        # Drawing an order costs as much as moving ten short columns, so windows share one.
-        places = functools.cache(lambda rows: random.permutation(rows) if random else None)
-        return stream.read(self._dataset, plan.turns(line, counts, _LANES if random else 1), places)
+        order = random.permutation(max(counts)) if random else None
+        return stream.read(self._dataset, plan.turns(line, counts, _LANES if random else 1), order)
 
     def _from_memory(self, number: int, counts: list[int]) -> Generator[Block, None, None]:
         if self._cached is None:

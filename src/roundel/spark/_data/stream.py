@@ -1,7 +1,8 @@
 """Reads a rank's stretches of Parquet into windows.
 
 Each piece goes to its place in the window as soon as it is decoded, while it is still in the
-cache. That is the only copy of a row, and it also does the shuffling.
+cache. That is the only copy of a wide column, and it also does the shuffling. A narrow one is
+shuffled when it is whole: the threads would fight over its cache lines.
 """
 
 import functools
@@ -21,6 +22,7 @@ from roundel.spark._data.plan import Stretch
 from roundel.spark._data.sparse import Rows, Sparse, dense
 
 _PIECE_BYTES = 2 << 20
+_NARROW_BYTES = 16
 _THREADS = 2
 _FOOTERS = 32  # Kept, since a large file's takes longer to parse than a row group to read.
 
@@ -30,11 +32,13 @@ Block = dict[str, Rows]
 def read(
     dataset: Dataset,
     windows: Iterable[Mapping[Stretch, int]],
-    places: Callable[[int], NDArray[Any] | None],
+    order: NDArray[Any] | None,
 ) -> Generator[Block, None, None]:
     """Fills the next window on other threads, while the caller uses this one.
 
-    A window has so many further rows of each stretch. `places` gives its shuffle, or None.
+    A window has so many further rows of each stretch. `order` is a permutation of at least as many
+    rows as any window has, or None. Drawing it costs as much as moving ten narrow columns, so the
+    windows share it.
     """
 
     @functools.lru_cache(_FOOTERS)
@@ -42,16 +46,21 @@ def read(
         with files.opened(dataset.fs, path) as parquet:
             return parquet.metadata
 
+    @functools.cache
+    def shuffle_of(rows: int) -> _Shuffle | None:
+        return None if order is None else _Shuffle(order[order < rows])
+
     cursors: dict[Stretch, _Cursor] = {}
 
     def start(counts: Mapping[Stretch, int]) -> _Window:
         rows = sum(counts.values())
-        window, position = _Window(dataset, rows, places(rows)), 0
+        window, position = _Window(dataset, rows, shuffle_of(rows)), 0
         for stretch, count in counts.items():
             if stretch not in cursors:
                 cursors[stretch] = _Cursor(dataset, stretch, footer)
             window.work.append(pool.submit(window.fill, position, cursors[stretch].take(count)))
             position += count
+        window.shuffles = [pool.submit(window.shuffle, name) for name in window.narrow]
         return window
 
     pool = ThreadPoolExecutor(_THREADS, "roundel-reader")
@@ -112,33 +121,61 @@ class _Cursor:
             raise DataError("A row group has fewer rows than the footer says.")
 
 
-class _Window:
-    """Row i, in the order of reading, goes to `places[i]`."""
+class _Shuffle:
+    """Row i of a window is row `order[i]` of those read, whose row j goes to `places[j]`."""
 
-    def __init__(self, dataset: Dataset, rows: int, places: NDArray[Any] | None) -> None:
+    def __init__(self, order: NDArray[Any]) -> None:
+        self.order = order
+
+    @functools.cached_property
+    def places(self) -> NDArray[Any]:
+        places = np.empty_like(self.order)
+        places[self.order] = np.arange(len(places))
+        return places
+
+
+class _Window:
+    def __init__(self, dataset: Dataset, rows: int, shuffle: _Shuffle | None) -> None:
         self.work: list[Future[list[Block]]] = []
-        self._dataset, self._places = dataset, places
+        self.shuffles: list[Future[None]] = []
+        self._dataset, self._shuffle = dataset, shuffle
         self._arrays = {
             name: _empty((rows, *column.shape), column.dtype)
             for name, column in dataset.columns.items()
             if not dataset.is_sparse(name)
         }
         self._items = {name: _as_items(array) for name, array in self._arrays.items()}
+        self.narrow = {
+            name
+            for name in self._arrays
+            if shuffle and dataset.columns[name].nbytes <= _NARROW_BYTES
+        }
 
     def fill(self, position: int, pieces: Iterable[Block]) -> list[Block]:
         """Gives back the columns that stay sparse."""
-        rest = []
+        rest, shuffle = [], self._shuffle
         for piece in pieces:
             span = slice(position, position + length(piece))
-            where = span if self._places is None else self._places[span]
             for name, items in self._items.items():
+                where = shuffle.places[span] if shuffle and name not in self.narrow else span
                 items[where] = _as_items(dense(piece.pop(name)))
             rest.append(piece)
             position = span.stop
         return rest
 
+    def shuffle(self, name: str) -> None:
+        """Must be queued after all the `work`."""
+        assert self._shuffle
+        for each in self.work:
+            each.result()
+        items = self._items[name]
+        # The copy also brings the column into this core's cache. The default mode makes another.
+        items.copy().take(self._shuffle.order, 0, items, mode="wrap")
+
     def result(self) -> Block:
         rest = [piece for each in self.work for piece in each.result()]
+        for shuffled in self.shuffles:
+            shuffled.result()
         return {
             name: self._arrays[name] if name in self._arrays else self._sparse(name, rest)
             for name in self._dataset.columns
@@ -146,7 +183,7 @@ class _Window:
 
     def _sparse(self, name: str, pieces: Sequence[Block]) -> Sparse:
         whole = Sparse.join([Sparse.of(piece[name]) for piece in pieces])
-        return whole if self._places is None else whole[self._places.argsort()]
+        return whole[self._shuffle.order] if self._shuffle else whole
 
 
 def length(block: Block) -> int:
