@@ -99,6 +99,11 @@ bool overlap(const std::vector<Buffer>& buffers) {
          }) != spans.end();
 }
 
+bool lack_memory(const std::vector<Buffer>& buffers) {
+  return std::any_of(buffers.begin(), buffers.end(),
+                     [](const Buffer& each) { return !each.data && each.bytes() > 0; });
+}
+
 Status check_buffers(Request& request) {
   bool keeps_layout = request.kind == Kind::kAllreduce || request.kind == Kind::kBroadcast;
   if (!request.outputs.empty() && request.outputs.size() != request.inputs.size()) {
@@ -126,6 +131,11 @@ Status check_buffers(Request& request) {
                    "several elements of the tensor share their memory, as in an expanded view, "
                    "so it can't be overwritten. Pass a copy.");
     }
+  }
+  if (request.route == Route::kHost &&
+      (lack_memory(request.inputs) || lack_memory(request.outputs))) {
+    return error(request,
+                 "the tensor has no memory, as under FakeTensorMode or torch.func.functionalize.");
   }
   if (request.kind == Kind::kAllreduce && request.route != Route::kTorch &&
       overlap(request.outputs)) {

@@ -10,7 +10,7 @@ constexpr const char* kCapsuleName = "dlpack_exchange_api";
 constexpr uint32_t kMajorVersion = 1;
 constexpr int32_t kCpu = 1;
 
-enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
+enum Code : uint8_t { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6 };
 
 struct Version {
   uint32_t major, minor;

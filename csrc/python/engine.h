@@ -97,7 +97,10 @@ struct PythonEngine {
     const PythonOperation started = start(std::move(submission), true);
     if (!output.is_none()) return nb::borrow(output);
     HostOperation& done = started.operation();
-    return tensors.adopt(std::move(done.memory[0]), done.request.outputs[0]);
+    const Layout& result = done.request.outputs[0];
+    // As from `adopt` in src/roundel/torch/_tensors.py, so that it can be resized.
+    if (result.bytes() == 0) return input.attr("new_empty")(list_of(result.shape));
+    return tensors.adopt(std::move(done.memory[0]), result);
   }
 
   // The same in place, without waiting.

@@ -12,12 +12,12 @@ struct Spelling {
   uint8_t code, bits;
 };
 
+// No 8-bit integers: PyTorch spells its narrower ones in the same way.
 constexpr Spelling kSpellings[] = {
     {DType::kFloat32, dlpack::kFloat, 32}, {DType::kBFloat16, dlpack::kBfloat, 16},
     {DType::kFloat16, dlpack::kFloat, 16}, {DType::kFloat64, dlpack::kFloat, 64},
     {DType::kInt64, dlpack::kInt, 64},     {DType::kInt32, dlpack::kInt, 32},
-    {DType::kInt16, dlpack::kInt, 16},     {DType::kInt8, dlpack::kInt, 8},
-    {DType::kUInt8, dlpack::kUInt, 8},     {DType::kBool, dlpack::kBool, 8}};
+    {DType::kInt16, dlpack::kInt, 16},     {DType::kBool, dlpack::kBool, 8}};
 
 template <class Test>
 const Spelling* find_spelling(Test test) {

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_support import LAST, RANK, RANK_SUM, RANKS, SIZE, same
 
 import roundel.torch as hvd
@@ -12,7 +13,7 @@ from roundel.core.operations import Kind
 from roundel.torch import _plain
 
 DTYPES = [
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool),
+    *(torch.int16, torch.int32, torch.int64, torch.bool),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 ]
 HAS_SHORT_WAY = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
@@ -61,6 +62,7 @@ def check_others_do_not():
         torch.ones(2).to_sparse(),
         torch.ones(2).to_mkldnn(),
         torch.ones(2).to(torch.float8_e5m2),
+        torch.ones(2, dtype=torch.uint8).view(getattr(torch, "uint4", torch.bits8)),
         torch.ones(2).as_subclass(Subclass),
         torch.ones(2, requires_grad=True),
         [1.0],
@@ -102,6 +104,19 @@ def check_results_are_ordinary_tensors():
         same(hvd.allgather(torch.tensor([RANK])).add_(1), torch.tensor(RANKS) + 1)
     share = hvd.reducescatter(torch.ones(1, 3), op=hvd.Sum)
     same(share, torch.full((int(RANK == 0), 3), float(SIZE)))
+    if RANK:
+        assert share.resize_(9).shape == (9,)
+
+
+def check_tensors_without_memory_are_refused():
+    with pytest.raises(ValueError, match="dense"):
+        hvd.allreduce(torch.ones(2).to_mkldnn())
+    ones = torch.ones(SIZE)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(ValueError, match="no memory"):
+        hvd.allreduce(ones)
+    for operation in OPERATIONS.values() if HAS_SHORT_WAY else ():
+        with pytest.raises(ValueError, match="no memory"):
+            torch.func.functionalize(operation)(ones, None)
 
 
 def check_odd_arguments_mean_the_same():

@@ -34,7 +34,7 @@ using namespace roundel::dlpack;
 RULES = [
     "kMajorVersion == DLPACK_MAJOR_VERSION",
     "kCpu == kDLCPU",
-    *(f"int(k{code}) == kDL{code}" for code in ("Int", "UInt", "Float", "Bfloat", "Bool")),
+    *(f"int(k{code}) == kDL{code}" for code in ("Int", "Float", "Bfloat", "Bool")),
 ]
 
 

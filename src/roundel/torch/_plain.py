@@ -1,7 +1,7 @@
 """The short way for one contiguous tensor in host memory, which the engine reads by itself.
 
 Each function gives None, having done nothing, if the call needs the general way. So it always does
-on a PyTorch before 2.10. The two ways make the same operation, so ranks needn't take the same one.
+on an old PyTorch. The two ways make the same operation, so ranks needn't take the same one.
 """
 
 import torch
@@ -45,10 +45,13 @@ def run(
 ) -> Tensor | None:
     if is_compiling() or not (job := world.current) or type(tensor) not in _TYPES:
         return None
-    keeps_shape = kind is ALLREDUCE or kind is BROADCAST
-    if (tensor.requires_grad and torch.is_grad_enabled()) or (keeps_shape and not tensor.is_cpu):
+    if tensor.requires_grad and torch.is_grad_enabled():
         return None
-    output = torch.empty_like(tensor) if keeps_shape else None
+    output = None
+    if kind is ALLREDUCE or kind is BROADCAST:
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
+            return None
+        output = torch.empty_like(tensor)
     return job.engine.run_tensor(
         _TENSORS, kind, name, id_of(process_set), tensor, output, op, root_rank
     )
