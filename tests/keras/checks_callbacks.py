@@ -189,6 +189,18 @@ def check_the_elastic_state_syncs_commits_and_restores():
         hvd.elastic.KerasState(make_model(with_input=False))
 
 
+def check_a_restore_drops_the_passes_since_the_first_snapshot():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    state = hvd.elastic.KerasState(model, optimizer)
+    variables, before = model.trainable_variables, model.get_weights()
+    apply(optimizer, [np.full(each.shape, 100.0) for each in variables], variables)
+    state.restore()
+    for _ in range(2):
+        apply(optimizer, [np.ones(each.shape) for each in variables], variables)
+    assert_close(model.get_weights(), [weight - 2 for weight in before])
+
+
 def check_the_elastic_callbacks_resume_an_epoch():
     model = quick_model("sgd")
     commits = []

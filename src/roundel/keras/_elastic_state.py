@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from roundel.core.basics import rank
 from roundel.core.objects import broadcast_object
 from roundel.elastic import ObjectState, _layout
@@ -43,7 +45,12 @@ class KerasState(ObjectState):
 
     def restore(self) -> None:
         _compat.sync_state(self.model)
-        _state.backend_of(self.model).write(self._variables, self._values)
+        backend = _state.backend_of(self.model)
+        backend.write(self._variables, self._values)
+        # Keras 2 makes the sums of gradients in its first step, which may follow the snapshot.
+        known = set(map(backend.key, self._variables))
+        late = [v for v in _state.accumulated(self.optimizer) if backend.key(v) not in known]
+        backend.write(late, list(map(np.zeros_like, backend.read(late))))
         self._progress = self._saved_progress
         super().restore()
 
