@@ -126,7 +126,7 @@ class Simulation {
     const Announcement announcement = decode(record);
     leader.combiner.follow(announcement);
     if (host + 1 == hosts_->count() && announcement.kind != Kind::kSeal) {
-      last_rank_->add(announcement, matches);
+      last_rank_->add(Announcement(announcement), matches);
     }
   }
 

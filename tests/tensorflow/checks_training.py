@@ -1,5 +1,6 @@
 """The tape, synchronised batch normalization and the elastic states."""
 
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -362,6 +363,26 @@ def check_elastic_states():
     momentum.assign([RANK])
     exercise_state(state, lambda: momentum.numpy()[0], lambda value: momentum.assign([value]))
     ranks_agree(model.get_weights())
+
+
+def check_tf_data_starts_no_tuning_thread_on_one_core():
+    def new_threads(dataset, cpus):
+        os.sched_setaffinity(0, cpus)
+        before = set(Path("/proc/self/task").iterdir())
+        iterator = iter(dataset)
+        assert [int(number) for number in iterator] == [0, 1, 2]
+        return len(set(Path("/proc/self/task").iterdir()) - before)
+
+    numbers, chosen = tf.data.Dataset.range(3), tf.data.Options()
+    chosen.autotune.enabled = True
+    own = os.sched_getaffinity(0)
+    try:
+        new_threads(numbers, own)  # TensorFlow's own threads start now, if they haven't.
+        untuned = new_threads(numbers, [min(own)])
+        assert new_threads(numbers.with_options(chosen), [min(own)]) > untuned
+        assert new_threads(numbers, range(os.cpu_count())) > untuned
+    finally:
+        os.sched_setaffinity(0, own)
 
 
 def check_a_step_has_no_node_per_variable_for_comparing_weights():

@@ -3,7 +3,7 @@
 import tensorflow as _tf
 
 from roundel.core import precision as _precision
-from roundel.tensorflow import elastic, functions, mpi_ops, util
+from roundel.tensorflow import _autotuning, elastic, functions, mpi_ops, util
 from roundel.tensorflow._device import use_device
 from roundel.tensorflow._optimizer import DistributedOptimizer
 from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
@@ -28,3 +28,4 @@ __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 
 _precision.set_keras_policy(_tf)
+_autotuning.intercept_iteration()
