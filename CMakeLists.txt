@@ -24,6 +24,9 @@ foreach(target _native roundel_engine nanobind-static)
   set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_optimize_as_a_whole})
   target_compile_options(${target} PRIVATE -O2 -fno-plt)
 endforeach()
+# These loop over a tensor's elements, and take up to a third longer at -O2.
+set_source_files_properties(csrc/engine/buffer.cpp csrc/engine/divergence.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
 install(TARGETS _native LIBRARY DESTINATION roundel)
 
 # tf.load_op_library only sees the ops of a library that it is the first to load.
