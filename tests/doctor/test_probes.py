@@ -111,7 +111,8 @@ def test_no_process_outlives_a_probe(tmp_path):
 @pytest.mark.parametrize("number", [2, 9])
 def test_no_process_outlives_a_doctor_that_is_killed(tmp_path, number):
     variables = packages(tmp_path, torch=START_A_DAEMON + "    time.sleep(200)")
-    command = [*DOCTOR, "--framework", "torch"]
+    # A shell's background jobs, which pytest may be, ignore SIGINT.
+    command = ["env", "--default-signal", *DOCTOR, "--framework", "torch"]
     with subprocess.Popen(command, env={**os.environ, **variables}) as process:
         while not (tmp_path / "torch/pid").exists():
             time.sleep(0.05)

@@ -125,6 +125,7 @@ class IsEven(pl.LightningModule):
 
 
 def check_a_script_for_lightning_1_with_a_scalar_output_and_a_further_fit():
+    torch.manual_seed(0)
     df = digits(1797)
     with tempfile.TemporaryDirectory() as folder:
         store = Store.create(folder)
@@ -136,7 +137,7 @@ def check_a_script_for_lightning_1_with_a_scalar_output_and_a_further_fit():
             feature_cols=["features"],
             label_cols=["label"],
             validation=0.1,
-            callbacks=[pl.callbacks.ModelCheckpoint(monitor="avg_val_loss")],
+            callbacks=[pl.callbacks.ModelCheckpoint(monitor="avg_val_loss", save_top_k=-1)],
             profiler="simple",
             run_id="even",
             random_seed=0,
