@@ -3,11 +3,16 @@
 import random
 import re
 from pathlib import Path
+from signal import SIGKILL, SIGSEGV
+from types import SimpleNamespace
 
 import jobs
 import pytest
 
+from roundel._native import Cause
+from roundel.core.rendezvous.server import Departure, Fault
 from roundel.launch.tracebacks import MAX_HELD_BYTES, MAX_HELD_S, QUIET_S, Repeats, excerpt
+from roundel.launch.verdict import investigate
 
 MPI = {"hosts": [2, 2], "flags": ["--mpi"]}
 ENDINGS = {
@@ -57,6 +62,50 @@ def test_the_rank_that_went_first_is_blamed_and_one_other_is_heard(layout, how, 
     summary = job.stderr.partition("roundel run: Rank 3 ended with:\n")[2]
     assert ("    KeyError: 'the cause'\n" in summary) == (how == "raises")
     assert ("Segmentation fault" in summary) == (how == "crashes")
+
+
+def findings(codes, named):
+    """`codes` are in the order in which the ranks' connections closed."""
+    server = SimpleNamespace(
+        departures=lambda: [Departure(rank, abrupt=True) for rank in codes],
+        faults=lambda: [Fault(Cause.DEATH, rank, "") for rank in named],
+    )
+    return investigate(server, codes)
+
+
+@pytest.mark.parametrize(
+    ("codes", "named", "blamed"),
+    [
+        ({1: -SIGSEGV, 3: -SIGKILL}, [3], 3),
+        ({1: -SIGSEGV, 3: -SIGSEGV}, [3], 3),
+        ({1: -SIGSEGV, 3: -SIGKILL}, [3, 1], 1),
+        ({1: -SIGSEGV, 3: -SIGKILL}, [], 1),
+        ({1: -SIGKILL, 3: -SIGSEGV}, [3], 1),
+        ({1: -SIGSEGV, 3: 1}, [3], 1),
+    ],
+)
+def test_a_crash_counts_as_an_effect_if_the_engines_name_only_a_killed_rank(codes, named, blamed):
+    assert findings(codes, named).first == blamed
+
+
+def test_a_crash_leaves_the_verdict_open_until_the_dead_rank_has_a_status():
+    assert findings({1: -SIGSEGV}, named=[3]).is_open
+    assert not findings({1: -SIGSEGV}, named=[1]).is_open
+
+
+def test_of_two_ranks_that_different_signals_end_both_are_named():
+    source = """
+        import ctypes, os, roundel.numpy as hvd
+        hvd.init()
+        pids = hvd.allgather_object(os.getpid())
+        if hvd.rank() == 0:
+            os.kill(pids[1], 9)
+            ctypes.string_at(0)
+        hvd.barrier()
+    """
+    errors = jobs.script(2, source, timeout=60).stderr
+    assert re.search(r"ank 0 on \S+ was killed by SIGSEGV", errors), errors
+    assert re.search(r"ank 1 on \S+ was killed by SIGKILL", errors), errors
 
 
 def test_a_rank_that_fails_after_the_others_have_finished_is_blamed_itself():

@@ -14,6 +14,8 @@ assert hvd.allreduce(np.ones(100_000), op=hvd.Sum)[-1] == hvd.size()
 LIBRARIES = ["mpich", pytest.param("openmpi", marks=pytest.mark.cluster)]
 # Unlike mpiexec, srun leaves the other tasks running when one fails.
 PLUGINS = {"mpich": "pmi2", "openmpi": "pmix", "gloo": "none"}
+# On UCX, its default, MPICH 5.0 may crash as it sends to a dead rank.
+OVER_OFI = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 
 
 def mpiexec(library, source):
@@ -21,10 +23,10 @@ def mpiexec(library, source):
     return jobs.script(2, START + textwrap.dedent(source), **options)
 
 
-def srun(lab, transport, source):
+def srun(lab, transport, source, env=None):
     launcher = ["srun", "-N2", "-n4", f"--mpi={PLUGINS[transport]}"]
     library = None if transport == "gloo" else transport
-    options = {"lab": lab, "mpi": library, "launcher": launcher, "timeout": 90}
+    options = {"lab": lab, "mpi": library, "launcher": launcher, "timeout": 90, "env": env}
     job = jobs.script(4, START + textwrap.dedent(source), **options)
     assert lab.processes() == []
     return job
@@ -87,10 +89,16 @@ KILLED = """
 
 @pytest.mark.parametrize("transport", ["mpich", "gloo"])
 def test_a_rank_killed_in_a_transfer_fails_all_others(lab, transport):
-    job = srun(lab, transport, KILLED)
+    job = srun(lab, transport, KILLED, OVER_OFI)
     told = [line for line in job.stdout.splitlines() if line.startswith("told: ")]
     assert job.returncode != 0 and len(told) == 3, job.stdout + job.stderr
     assert all("rank 3" in line.lower() for line in told), told
+
+
+def test_the_launcher_names_it_whether_or_not_mpich_crashes_its_peer(lab):
+    source = START + textwrap.dedent(KILLED)
+    job = jobs.script(4, source, hosts=[2, 2], lab=lab, mpi="mpich", flags=["--mpi"], timeout=90)
+    assert job.returncode != 0 and "ank 3 on n2 was killed by SIGALRM" in job.stderr, job.stderr
 
 
 def test_with_open_mpi_it_ends_the_whole_step(lab):

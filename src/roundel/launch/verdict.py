@@ -10,6 +10,8 @@ from roundel.core.rendezvous.server import Fault, Server
 from roundel.launch.job import Failure
 from roundel.launch.tracebacks import DEADLOCK, missed_rank
 
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -54,9 +56,11 @@ def investigate(server: Server, codes: Mapping[int, int]) -> Findings:
     """
     departures, faults = server.departures(), server.faults()
     named = {each.rank for each in faults if each.cause is Cause.ERROR}
-    followers = {each.rank for each in departures if each.follows} - named
+    victims = _crashed_by_a_death(faults, codes)
+    followers = ({each.rank for each in departures if each.follows} - named) | victims
+    signalled = {rank for rank, code in codes.items() if code < 0} - victims
     departures.sort(key=lambda each: (each.follows, each.rank in followers))
-    departures.sort(key=lambda each: not (each.abrupt and codes.get(each.rank, 0) < 0))
+    departures.sort(key=lambda each: not (each.abrupt and each.rank in signalled))
     ranks = [each.rank for each in departures]
     # A failed rank is missing only if a process that it left behind has taken its place.
     ranks += sorted(codes.keys() - ranks)
@@ -67,6 +71,14 @@ def investigate(server: Server, codes: Mapping[int, int]) -> Findings:
     is_open = any(rank not in codes for rank in earlier) or (follows and not earlier)
     stall = next((each for each in faults if each.cause is Cause.STALL), None)
     return Findings(fatal_fault(server), stall, first, follows, earlier, is_open)
+
+
+def _crashed_by_a_death(faults: list[Fault], codes: Mapping[int, int]) -> set[int]:
+    """MPI may crash as it sends to a killed rank, whose connection outlasts its memory."""
+    dead = {each.rank for each in faults if each.cause is Cause.DEATH}
+    if all(codes.get(rank, -1) >= 0 for rank in dead):  # One that has no code yet may be large.
+        return set()
+    return {rank for rank, code in codes.items() if -code in _CRASHES} - dead
 
 
 def judge(
@@ -98,6 +110,10 @@ def judge(
     if earlier:
         why += f"\nRank {earlier[0]} had left the job before that. "
         why += "If others still needed it, that is the cause."
+    elif codes[first] < 0:  # Of two deaths, the order is not always known.
+        others = [rank for rank, code in codes.items() if code < 0 and code != codes[first]]
+        for rank in others[:1]:
+            why += f"\nRank {rank} on {host_of[rank]} {ending(codes[rank])} at about the same time."
     return Failure(why, first, codes[first], last_errors(first))
 
 
