@@ -33,6 +33,13 @@ bool is_contiguous(const dlpack::Tensor& tensor) {
   return true;
 }
 
+// A view of a freed storage has its offset for an address. Real memory seldom lies as low.
+bool has_memory(nb::handle tensor, const dlpack::Tensor& view) {
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  if (address >> 40) return true;
+  return address > nb::cast<size_t>(tensor.attr("storage_offset")()) * view.dtype.bits / 8;
+}
+
 struct Loan {
   std::shared_ptr<void> memory;
   Shape shape, strides;
@@ -67,9 +74,8 @@ bool Tensors::read(nb::handle tensor, Buffer& buffer) const {
   const Spelling* spelling = find_spelling([&](const Spelling& each) {
     return each.code == view.dtype.code && each.bits == view.dtype.bits && view.dtype.lanes == 1;
   });
-  if (!spelling || view.device_type != dlpack::kCpu || !view.data || !is_contiguous(view)) {
-    return false;
-  }
+  if (!spelling || view.device_type != dlpack::kCpu) return false;
+  if (!has_memory(tensor, view) || !is_contiguous(view)) return false;
   buffer.dtype = spelling->dtype;
   buffer.shape.assign(view.shape, view.shape + view.ndim);
   buffer.data = static_cast<char*>(view.data) + view.byte_offset;

@@ -119,6 +119,15 @@ def check_tensors_without_memory_are_refused():
             torch.func.functionalize(operation)(ones, None)
 
 
+def check_tensors_whose_storage_was_freed_are_refused():
+    whole = torch.ones(10_000 * SIZE)
+    tensors = [whole, whole[5_000 * SIZE :], whole[SIZE::2]]
+    whole.untyped_storage().resize_(0)
+    for operation, tensor in itertools.product(OPERATIONS.values(), tensors):
+        with pytest.raises(ValueError, match="no memory"):
+            operation(tensor, None)
+
+
 def check_odd_arguments_mean_the_same():
     same(hvd.broadcast(torch.tensor([RANK]), True), torch.tensor([1]))
     for root in (None, 0.5, "0", 2**40, -1, SIZE):

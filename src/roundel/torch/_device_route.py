@@ -11,7 +11,7 @@ from roundel.core import world
 from roundel.core.buffers import Buffer
 from roundel.core.operations import Kind, Operation
 from roundel.core.transports import torch_group
-from roundel.torch._tensors import copy_on, describe, may_overlap
+from roundel.torch._tensors import address_of, copy_on, describe, may_overlap
 
 if TYPE_CHECKING:
     from roundel.core.transports.torch_group.devices import Devices, Ticket
@@ -43,8 +43,7 @@ def can_take(
 
 def readable_on(home: torch.device, tensor: Tensor) -> Tensor:
     """The tensor itself if `home` holds its values as they are, and otherwise a copy there."""
-    is_plain = not tensor.is_conj() and not tensor.is_neg() and tensor.data_ptr()
-    return tensor if is_plain and tensor.device == home else copy_on(home, tensor)
+    return tensor if address_of(tensor) and tensor.device == home else copy_on(home, tensor)
 
 
 def writable_on(home: torch.device, tensors: Sequence[Tensor]) -> list[Tensor]:

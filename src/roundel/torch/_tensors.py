@@ -23,7 +23,7 @@ def describe(host: Tensor) -> Buffer:
 def plain_buffer(tensor: Tensor) -> Buffer | None:
     """The description of a contiguous tensor that needs no copy, or None."""
     is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
-    if is_dense and tensor.is_contiguous() and (address := _address(tensor)):
+    if is_dense and tensor.is_contiguous() and (address := _host_address(tensor)):
         return tensor, _code(tensor.dtype), address, tensor.shape, None
     return None
 
@@ -41,7 +41,7 @@ def check_dense(tensor: object) -> None:
 def readable(tensor: Tensor) -> Tensor:
     """The tensor itself if its values lie in host memory, and otherwise a copy there."""
     check_dense(tensor)
-    return tensor if _address(tensor) else host_copy(tensor)
+    return tensor if _host_address(tensor) else host_copy(tensor)
 
 
 def writable(tensor: Tensor) -> Tensor:
@@ -56,6 +56,8 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 def copy_on(device: torch.device | str, tensor: Tensor) -> Tensor:
     _code(tensor.dtype)
+    if _is_freed(tensor):  # PyTorch's copy would crash.
+        raise ValueError("The tensor has no memory: its storage was resized to 0, as FSDP does.")
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
@@ -85,10 +87,20 @@ def adopt(memory: Memory, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return flat if len(shape) == 1 else flat.resize_(shape)
 
 
-def _address(tensor: Tensor) -> int:
-    """0 if host memory doesn't hold the values as they are."""
-    is_direct = tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
-    return tensor.data_ptr() if is_direct else 0
+def _host_address(tensor: Tensor) -> int:
+    return address_of(tensor) if tensor.is_cpu else 0
+
+
+def address_of(tensor: Tensor) -> int:
+    """0 if no memory holds the values as they are."""
+    address = 0 if tensor.is_conj() or tensor.is_neg() else tensor.data_ptr()
+    # A view of a freed storage has its offset for an address.
+    return address if address > tensor.storage_offset() * tensor.element_size() else 0
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda)
+    return is_plain and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def may_overlap(tensor: Tensor) -> bool:
