@@ -111,8 +111,8 @@ def judge(
         why += f"\nRank {earlier[0]} had left the job before that. "
         why += "If others still needed it, that is the cause."
     elif codes[first] < 0:  # Of two deaths, the order is not always known.
-        others = [rank for rank, code in codes.items() if code < 0 and code != codes[first]]
-        for rank in others[:1]:
+        others = (rank for rank, code in codes.items() if code < 0 and code != codes[first])
+        if (rank := next(others, None)) is not None:
             why += f"\nRank {rank} on {host_of[rank]} {ending(codes[rank])} at about the same time."
     return Failure(why, first, codes[first], last_errors(first))
 
